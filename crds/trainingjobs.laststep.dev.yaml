@@ -359,15 +359,22 @@ spec:
                 minimum: 1
                 type: integer
                 description: The number of ranks (training processes) in each pod. The default is the
-                  trainer's GPU limit, or 1 without GPUs.
+                  trainer's GPU limit, or 1 without GPUs. It must be set for GPUs from resource claims,
+                  and for several MIG devices.
               launch:
                 enum:
                 - PerRank
                 - PerWorker
                 type: string
                 description: PerRank runs the command once for each rank, and PerWorker runs it once in
-                  each pod. The default is PerWorker for torchrun, accelerate and deepspeed, and otherwise
-                  PerRank.
+                  each pod. The default is PerWorker for torchrun, accelerate, deepspeed and, with `attach`,
+                  trl. Otherwise it is PerRank.
+              attach:
+                default: false
+                description: Whether laststep attaches its adapter to the Transformers or Lightning Trainer
+                  that the command runs, so that the script needs no change. The job fails if the command
+                  trains in any other way.
+                type: boolean
               maxFailures:
                 default: 3
                 description: How many failed attempts the job tolerates. The count starts again whenever
@@ -1040,6 +1047,9 @@ spec:
                 ? o.mountPath : o.mountPath + ''/'')))'
               message: is on a volume that is read-only
               fieldPath: .checkpoint.path
+            - rule: '!self.?attach.orValue(false) || has(self.checkpoint)'
+              message: needs spec.checkpoint, where the adapter saves
+              fieldPath: .attach
             - rule: self.?minWorkers.orValue(1) <= self.workers
               message: must not be above workers
               fieldPath: .minWorkers

@@ -15,7 +15,7 @@ from laststep_cli.local import container, disruptions, narration
 from laststep_cli.local.display import Display
 from laststep_cli.local.disruptions import Disruption, Kind, Strike
 from laststep_cli.local.pod import ADDRESS, LocalPod, create_memory_tier
-from laststep_common.protocol.messages import PRELOAD_VARIABLE, RANKS_VARIABLE
+from laststep_common.protocol.messages import ATTACH_VARIABLE, PRELOAD_VARIABLE, RANKS_VARIABLE
 from laststep_operator import executor
 from laststep_operator.api.job import TrainingJob
 from laststep_operator.api.spec import TrainingJobSpec
@@ -179,6 +179,7 @@ class Runner(executor.Backend):
         variables = container.declared_variables(self._job, action.name, action.worker, node)
         command = [container.expand(word, variables) for word in self._spec.command]
         environment = container.base_environment(self._spec.workers * self._spec.ranks) | variables
+        environment[ATTACH_VARIABLE] = str(int(self._spec.attach))
         environment[PRELOAD_VARIABLE] = ",".join(self._spec.preload)
         environment[RANKS_VARIABLE] = str(self._spec.ranks)
         memory = create_memory_tier(environment)

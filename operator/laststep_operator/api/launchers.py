@@ -27,20 +27,44 @@ _SEPARATORS = ";&|()\n"
 def starts_own_ranks(command: Sequence[str]) -> bool:
     """Returns whether the command runs a launcher such as torchrun.
 
-    It looks through wrappers such as `env` and `uv run`, and into the script of `bash -c`. A
-    launcher counts only as the program: `--strategy deepspeed` and `pip install accelerate` do not.
+    A launcher counts only as the program: `--strategy deepspeed` and `pip install accelerate` do
+    not.
+    """
+    return any(map(is_launcher, programs(command)))
+
+
+def programs(command: Sequence[str]) -> Iterator[list[str]]:
+    """Yields each program that the command runs, followed by its arguments.
+
+    It looks through wrappers such as `env` and `uv run`, and into the script of `bash -c`.
     """
     words = list(dropwhile(_ASSIGNMENT.match, command))
     if not words:
-        return False
+        return
     program, arguments = basename(words[0]), words[1:]
     if program in _WRAPPERS or (program in ENVIRONMENT_MANAGERS and "run" in arguments):
-        return starts_own_ranks(_unwrapped(words))
-    if program in SHELLS:
-        return any(starts_own_ranks(line) for line in _lines(_script(arguments)))
+        yield from programs(_unwrapped(words))
+    elif program in SHELLS and (script := _script(arguments)):
+        for line in _lines(script):
+            yield from programs(line)
+    else:
+        yield words
+
+
+def is_launcher(words: list[str]) -> bool:
+    """Returns whether a program, given with its arguments, is torchrun or a similar launcher."""
+    program, arguments = basename(words[0]), words[1:]
     if is_python(program):
         return _module(arguments) in _MODULES
     return program in _PROGRAMS or (program == "accelerate" and arguments[:1] == ["launch"])
+
+
+def is_trl(words: list[str]) -> bool:
+    """Returns whether a program, given with its arguments, is one of TRL's training commands.
+
+    They start their ranks through torchrun or Accelerate.
+    """
+    return basename(words[0]) == "trl" and words[1:2] not in ([], ["env"], ["vllm-serve"])
 
 
 def is_python(program: str) -> bool:
@@ -52,13 +76,13 @@ def _unwrapped(words: list[str]) -> list[str]:
     """Returns a command line without its leading wrapper, such as `env A=1` or `uv run`.
 
     The result is empty unless the wrapped program could start ranks: Python, a shell, torchrun,
-    accelerate or deepspeed.
+    accelerate, deepspeed or trl.
     """
     for index, (previous, word) in enumerate(pairwise(words), start=1):
         name = basename(word)
         if _ASSIGNMENT.match(word) or previous in _OPTIONS_THAT_NAME_PACKAGES:
             continue
-        if name in {*_PROGRAMS, *SHELLS, "accelerate"} or is_python(name):
+        if name in {*_PROGRAMS, *SHELLS, "accelerate", "trl"} or is_python(name):
             return words[index:]
         is_option = word.startswith("-") or previous.startswith("-") or word[:1].isdecimal()
         if not is_option and name not in {*_WRAPPERS, *ENVIRONMENT_MANAGERS, "run", "profile"}:

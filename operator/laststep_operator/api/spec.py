@@ -42,6 +42,11 @@ WORKER_VARIABLE_FAULT = (
     f"comes from the label {WORKER_LABEL}, and a spare has no number when its containers start. "
     "Use GROUP_RANK, which every rank gets, or remove spec.spares"
 )
+ATTACH_FAULT = "needs spec.checkpoint, where the adapter saves"
+TPU_FAULT = (
+    "must be 1 with TPUs: GKE tells the hosts of a slice about each other only in an indexed Job, "
+    "and repairs a slice only as a whole. Use a slice with a single host"
+)
 MAX_WORKERS = 1024
 MAX_SPARES = 128
 MAX_RANKS_PER_WORKER = 256
@@ -280,13 +285,20 @@ class TrainingJobSpec(Strict):
         ge=1,
         le=MAX_RANKS_PER_WORKER,
         description="The number of ranks (training processes) in each pod. The default is the "
-        "trainer's GPU limit, or 1 without GPUs.",
+        "trainer's GPU limit, or 1 without GPUs. It must be set for GPUs from resource claims, "
+        "and for several MIG devices.",
     )
     launch: Literal["PerRank", "PerWorker"] | None = Field(
         None,
         description="PerRank runs the command once for each rank, and PerWorker runs it once in "
-        "each pod. The default is PerWorker for torchrun, accelerate and deepspeed, "
-        "and otherwise PerRank.",
+        "each pod. The default is PerWorker for torchrun, accelerate, deepspeed and, with "
+        "`attach`, trl. Otherwise it is PerRank.",
+    )
+    attach: bool = Field(
+        False,
+        description="Whether laststep attaches its adapter to the Transformers or Lightning "
+        "Trainer that the command runs, so that the script needs no change. The job fails if the "
+        "command trains in any other way.",
     )
     max_failures: int = Field(
         3,
@@ -367,6 +379,16 @@ class TrainingJobSpec(Strict):
                     f"template.spec.containers[0].resources.limits.{name}",
                     f"must be a whole number, not {count!r}",
                 )
+        if self.attach and not self.checkpoint:
+            raise FieldError("attach", ATTACH_FAULT)
+        if not self.ranks_per_worker and (devices := _uncounted_gpus(self.trainer)):
+            raise FieldError(
+                "ranksPerWorker",
+                f"must be set, since it does not follow from the trainer's {devices}: give the "
+                "number of training processes in each pod, which is usually one for each GPU",
+            )
+        if self.workers > 1 and _lacks_tpu_hosts(self.trainer):
+            raise FieldError("workers", TPU_FAULT)
         if self.ranks > MAX_RANKS_PER_WORKER:
             raise FieldError(
                 "ranksPerWorker",
@@ -416,7 +438,9 @@ class TrainingJobSpec(Strict):
         """Returns whether the command runs once in each pod and starts the ranks itself."""
         if self.launch:
             return self.launch == "PerWorker"
-        return launchers.starts_own_ranks(self.command)
+        # Without `attach`, a job with trl keeps the default under which its pods were made.
+        is_trl = self.attach and any(map(launchers.is_trl, launchers.programs(self.command)))
+        return is_trl or launchers.starts_own_ranks(self.command)
 
     def checkpoint_path(self, job_name: str) -> str | None:
         """Returns `checkpoint.path` with the job's name filled in, or None if there is none."""
@@ -440,6 +464,7 @@ class TrainingJobSpec(Strict):
             "perWorker": self.per_worker,
             "python": self.python,
             "preload": self.preload,
+            "attach": self.attach,
             # The size of a gang's pod group cannot be changed once the group exists.
             "gang": self.gang and [self.gang.kind, self.gang.queue, self.least_workers],
             "spares": self.in_kueue and self.spares,
@@ -461,6 +486,29 @@ def gpu_limits(container: dict[str, Any]) -> dict[str, Any]:
     """Returns a container's resource limits for GPUs of any vendor, by resource name."""
     limits = container.get("resources", {}).get("limits", {})
     return {name: count for name, count in limits.items() if _GPU.fullmatch(name)}
+
+
+def _uncounted_gpus(container: dict[str, Any]) -> str | None:
+    """Returns the field by which a container may get several GPUs that no GPU limit counts.
+
+    A claim's devices are known only once it is allocated, and one process can use only one MIG
+    device. A claim beside a GPU limit is for something else, such as a network.
+    """
+    resources = container.get("resources", {})
+    if any(map(int, gpu_limits(container).values())):
+        return None
+    limits = resources.get("limits", {}).items()
+    migs = [str(n) for name, n in limits if name.startswith("nvidia.com/mig-") and str(n) != "0"]
+    if migs not in ([], ["1"]):
+        return "nvidia.com/mig-* limits"
+    return "resources.claims" if resources.get("claims") else None
+
+
+def _lacks_tpu_hosts(container: dict[str, Any]) -> bool:
+    """Returns whether a container has TPUs, and does not itself name the hosts of their slice."""
+    chips = container.get("resources", {}).get("limits", {}).get("google.com/tpu", 0)
+    names = {variable["name"] for variable in container.get("env", [])}
+    return str(chips) != "0" and "TPU_WORKER_HOSTNAMES" not in names
 
 
 def _worker_variable(pod: dict[str, Any]) -> str | None:

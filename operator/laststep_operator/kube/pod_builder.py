@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from laststep_common.protocol.messages import (
+    ATTACH_VARIABLE,
     MEMORY_FOLDER,
     PRELOAD_VARIABLE,
     RANKS_VARIABLE,
@@ -171,10 +172,18 @@ def _trainer(spec: TrainingJobSpec, mounts: list[dict[str, Any]]) -> Json:
     """Returns the trainer container, with its command wrapped in the launcher."""
     # The API server refuses any `restartPolicy` here, even the one that the pod has.
     given = {k: v for k, v in spec.trainer.items() if k not in ("args", "restartPolicy")}
-    ours = (SOCKET_VARIABLE, PRELOAD_VARIABLE, RANKS_VARIABLE, TERMINATION_LOG_VARIABLE)
+    ours = (
+        ATTACH_VARIABLE,
+        SOCKET_VARIABLE,
+        PRELOAD_VARIABLE,
+        RANKS_VARIABLE,
+        TERMINATION_LOG_VARIABLE,
+    )
     env = [v for v in given.get("env", []) if v["name"] not in ours]
     termination_log = given.get("terminationMessagePath") or "/dev/termination-log"
     env.append({"name": TERMINATION_LOG_VARIABLE, "value": termination_log})
+    if spec.attach:
+        env.append({"name": ATTACH_VARIABLE, "value": "1"})
     if spec.preload:
         env.append({"name": PRELOAD_VARIABLE, "value": ",".join(spec.preload)})
         env.append({"name": RANKS_VARIABLE, "value": str(spec.ranks)})

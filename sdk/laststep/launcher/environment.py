@@ -12,10 +12,15 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from laststep_common.protocol.messages import RANKS_VARIABLE, TOKEN_VARIABLE, Launch
+from laststep_common.protocol.messages import (
+    ATTACH_VARIABLE,
+    RANKS_VARIABLE,
+    TOKEN_VARIABLE,
+    Launch,
+)
 
 LAUNCH_VARIABLE = "LASTSTEP_LAUNCH"
-"""The variable that passes the attempt's `Launch`, as JSON, to the `torchrun` module."""
+"""The variable that passes the attempt's `Launch`, as JSON, to a patched torchrun or deepspeed."""
 
 _REFERENCE = re.compile(r"\$\((MASTER_ADDR|MASTER_PORT|GROUP_RANK|WORLD_SIZE)\)")
 _ONE_YEAR_SECONDS = str(365 * 24 * 3600)
@@ -39,8 +44,7 @@ def process_specs(
     There is one for each local rank, or a single one with `launch: PerWorker`. `inherited` is the
     launcher's own environment, and `library` is the directory that holds the `laststep` package.
     """
-    startup = [str(Path(library, "laststep", "launcher", "startup"))] if launch.per_worker else []
-    common = _common(launch.ranks_per_worker, inherited, library, *startup)
+    common = _common(launch.ranks_per_worker, inherited, library, launch.per_worker)
     shared = {**common, **_attempt_variables(launch), TOKEN_VARIABLE: token}
     expanded = expand(command, shared)
     first = launch.worker * launch.ranks_per_worker
@@ -71,7 +75,7 @@ def fork_server_environment(inherited: Mapping[str, str], library: str) -> dict[
     `inherited` is the launcher's own environment, and `library` is the directory that holds the
     `laststep` package.
     """
-    return split(_common(int(inherited.get(RANKS_VARIABLE, 1)), inherited, library))[0]
+    return split(_common(int(inherited.get(RANKS_VARIABLE, 1)), inherited, library, False))[0]
 
 
 def split(variables: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
@@ -80,11 +84,17 @@ def split(variables: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]
     return common, {name: value for name, value in variables.items() if name in ATTEMPT_VARIABLES}
 
 
-def _common(ranks_per_worker: int, inherited: Mapping[str, str], *paths: str) -> dict[str, str]:
+def _common(
+    ranks_per_worker: int, inherited: Mapping[str, str], library: str, per_worker: bool
+) -> dict[str, str]:
     """Returns the environment that all ranks start from: the launcher's, over laststep's defaults.
 
-    `inherited` is the launcher's environment. `paths` are put at the front of `PYTHONPATH`.
+    `inherited` is the launcher's environment. `library` is put at the front of `PYTHONPATH`, and
+    so is the folder with the import hooks if the job needs them.
     """
+    paths = [library]
+    if per_worker or inherited.get(ATTACH_VARIABLE) == "1":
+        paths.append(str(Path(library, "laststep", "launcher", "startup")))
     path = os.pathsep.join(filter(None, [*paths, inherited.get("PYTHONPATH")]))
     return {**_defaults(ranks_per_worker), **inherited, "PYTHONPATH": path}
 

@@ -99,6 +99,12 @@ class RankProcesses:
         """Whether a rank has failed or been killed, rather than finished or left after a save."""
         return any(_is_abnormal(exit.code) for exit in self.exits)
 
+    @property
+    def has_succeeded(self) -> bool:
+        """Whether all processes have exited with code 0, without having been signalled."""
+        is_over = bool(self.exits) and not (self.running or self.signalled)
+        return is_over and not any(exit.code for exit in self.exits)
+
     def start(self, process_specs: Sequence[ProcessSpec], directory: str | None) -> None:
         """Creates the checkpoint `directory`, and starts the attempt's processes.
 
@@ -196,23 +202,23 @@ class RankProcesses:
             self._abort_at = None
             for output in self._outputs:
                 output.expect_stack()
-            process_tree.abort(self._descendants())
+            process_tree.abort(self.descendants())
         due = self._kill_at is not None and time.monotonic() >= self._kill_at
         if self._has_children and (due or not self._by_pid):
             self._killed_on_order = True
-            left = self._descendants()
+            left = self.descendants()
             process_tree.send(left, signal.SIGKILL)
             self._has_children = bool(left)
 
     def _freeze(self) -> None:
         """Stops the ranks where they are, and schedules the SIGABRT that prints their stacks."""
         if self._by_pid:
-            process_tree.send(descendants := self._descendants(), signal.SIGSTOP)
+            process_tree.send(descendants := self.descendants(), signal.SIGSTOP)
             # A rank's children share its pipe, and would garble its stack if aborted with it.
             process_tree.abort(process_tree.descendants_of_ranks(descendants))
             self._abort_at = time.monotonic() + FREEZE_SECONDS
 
-    def _descendants(self) -> list[int]:
+    def descendants(self) -> list[int]:
         """Returns the pids of all processes below the launcher, except the fork server's own."""
         return process_tree.descendants(but_session=self._fork_server.pid)
 

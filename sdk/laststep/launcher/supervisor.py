@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from laststep.launcher import environment, pod_sigterm
+from laststep.launcher.attach_watch import AttachWatch
 from laststep.launcher.forkserver_client import ForkServer
 from laststep.launcher.gpu_health import GpuHealth
 from laststep.launcher.memory_watch import MemoryWatch
@@ -27,6 +28,8 @@ from laststep_common.protocol.messages import Hello, LauncherOrders, LauncherSta
 
 SIDECAR_TIMEOUT_SECONDS = 10.0
 """How long a terminating launcher with no ranks waits for a lost sidecar before it exits."""
+REFUSED_LINGER_SECONDS = 2.0
+"""How long ranks may take to print their error and exit, once `spec.attach` has refused them."""
 BEAT_SECONDS = 2.0
 """How often the launcher shows the sidecar that it runs, while the ranks' step is overdue."""
 # Below the ephemeral range, where an outgoing connection could take the port meanwhile.
@@ -73,6 +76,7 @@ class Supervisor:
         self._memory = MemoryWatch()
         self._gpus, self._stuck_ranks = GpuHealth(), StuckRanks()
         self._has_checked_gpus = False
+        self._attach = AttachWatch()
         self._status = LauncherStatus(self._port)
         self._connection = SidecarConnection(
             socket_path,
@@ -147,12 +151,23 @@ class Supervisor:
             self._observed_version = max(self._observed_version, orders.version)
         self._fork_server.poll()
         self._rank_processes.poll(self._terminating)
+        if current and orders.launch:
+            self._check_attachment()
         self._memory.poll(self._rank_processes.running)
         self._stuck_ranks.poll(orders.stalled_pids if current else ())
         self._check_gpus(may_restart=current and orders.exit_code is None and not self._terminating)
         if not current and not self._rank_processes.running and self._abort_reason is None:
             self._begin_attempt(orders)
             self._memory.poll(self._rank_processes.running)
+
+    def _check_attachment(self) -> None:
+        """Ends the ranks if `spec.attach` is set and they would train without an adapter."""
+        if self._attach.refusal:
+            return
+        ranks = self._rank_processes
+        self._attach.poll(ranks.descendants, ranks.has_succeeded and not self._terminating)
+        if self._attach.refusal:
+            ranks.kill(REFUSED_LINGER_SECONDS)
 
     def _check_gpus(self, may_restart: bool) -> None:
         """Asks NVML about the GPUs once the ranks have failed or been killed, if more may follow.
@@ -175,6 +190,7 @@ class Supervisor:
         self._token, self._observed_version = orders.token, orders.version
         self._rank_processes = RankProcesses(self._fork_server)
         self._gpus, self._has_checked_gpus = GpuHealth(), False
+        self._attach = AttachWatch()
         self._port = self._pick_unused_port()
         is_old = orders.token in self._past_tokens  # a restored etcd may bring an old token back
         if orders.launch and not (orders.signal or is_old or self._terminating):
@@ -189,16 +205,22 @@ class Supervisor:
 
     def _publish_status(self) -> None:
         """Sends the sidecar the launcher's status, if it has changed."""
-        rank_processes = self._rank_processes
+        rank_processes, refusal = self._rank_processes, self._attach.refusal
+        exits = tuple(rank_processes.exits)
+        # The exits wait until the coordinator has failed the job, or they would restart it.
+        withholds_exits = bool(refusal and self._orders.launch)
+        if refusal:
+            failed = (dataclasses.replace(exit, code=exit.code or 1) for exit in exits)
+            exits = () if withholds_exits else tuple(failed)
         status = LauncherStatus(
             self._port,
             self._token,
             # The attempt's end waits for this, so it can take NVML's answer into account.
-            rank_processes.running or self._gpus.pid is not None,
-            tuple(rank_processes.exits),
+            rank_processes.running or self._gpus.pid is not None or withholds_exits,
+            exits,
             self._terminating,
             rank_processes.signalled,
-            self._observed_version if rank_processes.exits else 0,
+            self._observed_version if exits else 0,
             self._fork_server.warming,
             # The SIGTERM may have ended the fork server, but this pod will start no more ranks.
             self._status.cold if self._terminating else self._fork_server.cold_reason,
@@ -206,6 +228,7 @@ class Supervisor:
             self._gpus.problem,
             self._stuck_ranks.stopped,
             self._stuck_ranks.blocked,
+            refusal=refusal,
         )
         if status != self._status:
             self._status = status

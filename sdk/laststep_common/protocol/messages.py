@@ -53,6 +53,8 @@ TERMINATION_LOG_VARIABLE = "LASTSTEP_TERMINATION_LOG"
 TOKEN_VARIABLE = "LASTSTEP_ATTEMPT_TOKEN"
 PRELOAD_VARIABLE = "LASTSTEP_PRELOAD"
 """The environment variable that gives the launcher `spec.preload`, joined by commas."""
+ATTACH_VARIABLE = "LASTSTEP_ATTACH"
+"""The environment variable that is 1 with `spec.attach`, and 0 in a process to be left alone."""
 RANKS_VARIABLE = "LASTSTEP_RANKS_PER_WORKER"
 """The environment variable that gives the launcher `spec.ranksPerWorker` before it preloads.
 
@@ -612,6 +614,8 @@ class LauncherStatus:
     """Those of `LauncherOrders.stalled_pids` that are stuck in uninterruptible sleep."""
     beat: int | None = None
     """A number that keeps changing while there are `stalled_pids`. Older launchers send none."""
+    refusal: str | None = None
+    """Why the job must fail, since `spec.attach` cannot protect what its command does."""
 
 
 @dataclass(frozen=True)

@@ -50,6 +50,7 @@ BAD = [
     ({"spec.workers": "2"}, "spec.workers", "whole number", "type integer"),
     ({"spec.workers": True}, "spec.workers", "whole number", "type integer"),
     ({"spec.suspend": "yes"}, "spec.suspend", "true or false", "type boolean"),
+    ({"spec.attach": True, "spec.checkpoint": ABSENT}, "spec.attach", "needs spec.checkpoint"),
     ({"spec.launch": "perRank"}, "spec.launch", "PerWorker"),
     ({"spec.noticeSignal": "SIGKILL"}, "spec.noticeSignal", "SIGUSR1"),
     ({"spec.exitCodes.fatal": [0]}, "spec.exitCodes.fatal[0]", "at least 1", "greater than"),
@@ -140,12 +141,20 @@ BAD_PAST_THE_SCHEMA = [
     ),
     ({f"{TRAINER}.resources.limits": {"amd.com/gpu": "half"}}, "amd.com/gpu", "whole number"),
     ({f"{TRAINER}.resources.limits": {"amd.com/gpu": 257}}, "ranksPerWorker", "at most 256"),
+    ({f"{TRAINER}.resources.claims": [{"name": "gpus"}]}, "ranksPerWorker", "resources.claims"),
+    ({f"{TRAINER}.resources.limits": {"nvidia.com/mig-1g.10gb": 2}}, "ranksPerWorker", "mig-"),
+    ({f"{TRAINER}.resources.limits": {"google.com/tpu": 4}}, "spec.workers", "single host"),
 ]
 
 MANY = range(MAX_VOLUMES)
 GOOD = [
     {},
     {"metadata.name": "7b.v1.5-" + "x" * 55},
+    {"spec.attach": True},
+    {f"{TRAINER}.resources.claims": [{"name": "gpus"}], "spec.ranksPerWorker": 8},
+    {f"{TRAINER}.resources": {"claims": [{"name": "network"}], "limits": {"nvidia.com/gpu": 8}}},
+    {f"{TRAINER}.resources.limits": {"nvidia.com/mig-1g.10gb": 1}},
+    {f"{TRAINER}.resources.limits": {"google.com/tpu": 4}, "spec.workers": 1},
     {"metadata": {"generateName": "gpt-"}},
     {"spec.checkpoint": ABSENT, MOUNT: ABSENT, f"{POD}.volumes": ABSENT},
     {"spec.workers": None, "spec.timeouts": None, f"{TRAINER}.env": None},

@@ -78,6 +78,17 @@ def test_a_command_that_only_mentions_a_launcher_runs_once_per_rank(command):
     assert spec({f"{TRAINER}.command": command, "spec.launch": "PerWorker"}).per_worker
 
 
+@pytest.mark.parametrize("wrapper", [[], ["uv", "run"]])
+def test_trl_runs_once_per_worker_in_a_job_that_attaches(wrapper):
+    changes = {f"{TRAINER}.command": [*wrapper, "trl", "sft", "--config", "sft.yaml"]}
+    assert spec(changes | {"spec.attach": True}).per_worker
+    assert not spec(changes).per_worker
+
+
+def test_attach_replaces_the_pods():
+    assert spec({"spec.attach": True}).revision != spec().revision
+
+
 def test_durations_are_converted_to_seconds():
     timeouts = {"startup": "1h30m", "step": "500ms", "sections": {"eval": "1.5m"}}
     job = spec({"spec.timeouts": timeouts, "spec.checkpoint.every": "1m30s"})

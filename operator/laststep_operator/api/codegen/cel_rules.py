@@ -95,6 +95,7 @@ RULES: dict[str, list[Rule]] = {
             f" && !{_VOLUMES}.exists(v, v.name == m.name && ({_READ_ONLY}))",
             "is on a volume that is read-only",
         ),
+        _rule("!self.?attach.orValue(false) || has(self.checkpoint)", spec.ATTACH_FAULT, "attach"),
         _rule("self.?minWorkers.orValue(1) <= self.workers", spec.MIN_WORKERS_FAULT, "minWorkers"),
         _rule(
             "size(self.?allowedWorkers.orValue([])) == 0 || self.workers in self.allowedWorkers",

@@ -145,15 +145,23 @@ class Committer:
         The save is committed if it succeeded everywhere, unless it was made with `only_if_best` and
         is not the best. Otherwise its outcome is recorded, and its folder is left to the garbage
         collector. A storage error that may pass is raised, so that the task is retried. The job
-        fails if the ranks disagree about their saves, if the path is not the job's to use, or if
-        the script's files can never be committed.
+        fails if the ranks disagree about their saves, if the path is not the job's to use, if the
+        script's files can never be committed, or if a launcher has found that it will make none.
         """
         context = self._context
         attempt, state = context.worker.active, context.records.checkpoint_state
-        if not (attempt and attempt.stage != "ended" and state and state.ready) or state.fatal:
+        if not (attempt and attempt.stage != "ended" and state) or state.fatal:
+            return
+        reports = context.records.member_reports()
+        for launcher in (report.launcher for report in reports):
+            if launcher and launcher.refusal and launcher.token == attempt.token:
+                refusal = launcher.refusal[:MAX_TEXT_LENGTH]
+                await context.amend(state, fatal=refusal).commit(context.store)
+                return
+        if not state.ready:
             return
         try:
-            result = next_result(state, context.records.member_reports())
+            result = next_result(state, reports)
         except results.Conflict as conflict:
             await context.amend(state, fatal=str(conflict)).commit(context.store)
             return
