@@ -11,7 +11,15 @@ from typing import Any
 from laststep_cli.locations import reading, resolve
 from laststep_cli.terminal import CommandError, plain
 from laststep_common.formats.files import is_from_trainer
-from laststep_common.formats.tensor_files import DTYPES, Box, Reader, Stored, header, is_tensor
+from laststep_common.formats.tensor_files import (
+    DTYPES,
+    UNFLATTENED,
+    Box,
+    Reader,
+    Stored,
+    header,
+    is_tensor,
+)
 from laststep_sidecar.storage.locations import open_pod_tiers, open_repository
 from laststep_sidecar.storage.manifest import split_location
 from laststep_sidecar.storage.tiers.stored import download
@@ -114,7 +122,8 @@ def _write(stored: Stored, tensors: dict[str, Any], path: Path) -> None:
     ordered = sorted(tensors.items(), key=lambda entry: -DTYPES[entry[1]["dtype"]][1])
     buffer = memoryview(bytearray(_BLOCK_BYTES))
     with path.open("xb") as file, Reader() as reader:
-        file.write(header((name, ref["dtype"], Box.whole(ref["shape"])) for name, ref in ordered))
+        boxes = {name: Box.whole(ref.get(UNFLATTENED, ref["shape"])) for name, ref in ordered}
+        file.write(header((name, ref["dtype"], boxes[name]) for name, ref in ordered))
         for _, reference in ordered:
             size = DTYPES[reference["dtype"]][1]
             for box in Box.whole(reference["shape"]).blocks(_BLOCK_BYTES // size):

@@ -1,51 +1,102 @@
-"""A DeepSpeed engine keeps training state where `State` does not look, and is refused."""
+"""A State saves and restores a real DeepSpeed engine, or refuses it by name."""
 
-import os
-import subprocess
-import sys
+import json
 
+import pytest
+from safetensors.numpy import load_file
+
+from laststep_cli.export import export_model
 from tests.stacks.environments import stack_variables
-from tests.support.ports import free_ports
+from tests.stacks.rank_processes import run_ranks
 
-SCRIPT = """
-import deepspeed, torch
-import laststep, laststep.torch
-
-deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # or it is compiled now
-deepspeed.init_distributed("gloo", auto_mpi_discovery=False)
-net = torch.nn.Linear(2, 2)
-inner = torch.optim.AdamW(net.parameters())
-zero = {"stage": 1, "reduce_bucket_size": 100, "allgather_bucket_size": 100}
-config = {"train_micro_batch_size_per_gpu": 1, "zero_optimization": zero}
-engine, wrapped, _, _ = deepspeed.initialize(model=net, optimizer=inner, config=config)
-for items in (
-    {"model": engine},
-    {"model": engine, "optimizer": inner},
-    {"model": net, "optimizer": wrapped},
-    {"model": net, "optimizer": inner},
-    {"model": net},
-):
-    try:
-        laststep.join(laststep.torch.State(**items))
-    except (TypeError, laststep.UsageError) as error:
-        print("refused:", error)
-"""
+ENGINES = "tests/stacks/scripts/deepspeed_engines.py"
+STAGES = range(4)
+EXACT = [
+    *(f"zero-{stage}{kind}" for stage in STAGES for kind in ("", "-bf16", "-fp16")),
+    *(f"zero-{stage}-{kind}" for stage in (1, 2, 3) for kind in ("fp32-sums", "offload")),
+    *("zero-1-offload-fp32-sums", "zero-2-offload-fp32-sums", "zero-3-offload-param"),
+    *("zero-2-muon", "zero-3-muon", "zero-2-adagrad", "zero-1-to-2", "experts", "pipeline"),
+]
 
 
-def test_an_engine_is_refused_however_its_parts_are_passed():
-    [port] = free_ports(1)
-    environment = os.environ | {
-        **stack_variables("deepspeed"),
-        "DS_ACCELERATOR": "cpu",
-        "MASTER_ADDR": "127.0.0.1",
-        "MASTER_PORT": str(port),
-        **dict.fromkeys(("RANK", "LOCAL_RANK"), "0"),
-        "WORLD_SIZE": "1",
-    }
-    done = subprocess.run(
-        [sys.executable, "-c", SCRIPT], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    refusals = [line for line in done.stdout.splitlines() if line.startswith("refused:")]
-    assert len(refusals) == 5
-    assert all("DeepSpeed engine" in each and "engine.save_checkpoint" in each for each in refusals)
+def variables():
+    return stack_variables("deepspeed") | {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
+
+
+def run_cases(folder, ranks, *cases):
+    """Returns a function that gives the result of one of the script's cases."""
+    run_ranks([ENGINES, folder, *cases], ranks, variables())
+    outcomes = json.loads((folder / "outcomes.json").read_text())
+
+    def result_of(case):
+        assert "error" not in outcomes[case], outcomes[case]["error"]
+        return outcomes[case]["result"]
+
+    return result_of
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("engines")
+
+
+@pytest.fixture(scope="module")
+def result_of(folder):
+    return run_cases(folder, 2)
+
+
+@pytest.mark.parametrize("case", EXACT)
+def test_an_engine_resumes_exactly_between_updates_and_after_one(result_of, case):
+    assert result_of(case) is None
+
+
+@pytest.mark.parametrize(
+    ("case", "expected"),
+    [
+        ("stage-2-to-3", "the ZeRO stage is 2 in the checkpoint, 3 now"),
+        ("stage-3-to-2", "the ZeRO stage is 3 in the checkpoint, 2 now"),
+        ("stage-0-to-1", "the ZeRO stage is 0 in the checkpoint, 1 now"),
+        ("stage-1-to-2-between-updates", "was taken between two updates"),
+        ("other-order", "round_robin_gradients"),
+        ("training-data", "build a DataLoader"),
+        ("nvme", "offload_optimizer to NVMe"),
+        ("other_release", "this is 0.15.4. Count one step for each update"),
+        ("scheduler_left_out", "the State lacks the StepLR"),
+    ],
+)
+def test_what_cannot_be_resumed_is_refused_by_name(result_of, case, expected):
+    assert expected in result_of(case)
+
+
+def test_parts_of_an_engine_are_refused_without_it(result_of):
+    assert ["State(engine=engine)" in each for each in result_of("parts")] == [True] * 5
+
+
+def test_a_new_number_of_micro_batches_counts_from_the_last_update(result_of):
+    assert result_of("other_accumulation") == [1, 2]
+
+
+def test_a_batch_size_that_the_run_has_set_is_restored(result_of):
+    assert result_of("growing_batch") == [4, [7, 7]]
+
+
+def test_an_edited_learning_rate_takes_effect(result_of):
+    assert result_of("edited_rate") == [0.01, 0.01]
+
+
+def test_an_engine_without_an_optimizer_gets_its_weights_back(result_of):
+    assert result_of("reference_model") is True
+
+
+def test_export_joins_the_partitions_of_zero_3(result_of, folder, tmp_path):
+    export_model(folder / "for_export", path := tmp_path / "model.safetensors", "engine")
+
+    assert {key: each.tolist() for key, each in load_file(path).items()} == result_of("for_export")
+
+
+def test_only_stage_0_follows_a_change_of_size(result_of, folder):
+    alone = run_cases(folder, 1, "resized-0", "resized-1", "resized-3")
+
+    assert alone("resized-0") == 3
+    assert "the partitions of DeepSpeed's ZeRO stage 1" in alone("resized-1")
+    assert "the partitions of DeepSpeed's ZeRO stage 3" in alone("resized-3")

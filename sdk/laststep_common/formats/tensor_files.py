@@ -30,6 +30,8 @@ PLAIN, SHARDS = "tensors", "tensors-shards"
 
 A checkpoint whose `state.json` has no `shards` keeps both in the first kind.
 """
+UNFLATTENED = "unflattened"
+"""The key for a parameter's own shape, in the reference to one that is stored with one axis."""
 _FILE = re.compile(rf"(rank-\d+/(?:{PLAIN}|{SHARDS}))-\d+\.safetensors|(rank-\d+/state\.json)")
 BLOCK = 4096
 """The size in bytes that headers are padded to, as direct I/O asks of addresses and lengths."""

@@ -12,6 +12,7 @@ from laststep.torch._changes.digests import generator_state
 from laststep.torch._changes.schedules import is_scheduler
 from laststep.torch._data import other_loaders
 from laststep.torch._introspection.heap import is_a
+from laststep.torch._state.deepspeed import engine as deepspeed
 from laststep.torch._state.items import (
     AttributesOf,
     AttributesOnly,
@@ -25,23 +26,20 @@ from laststep.torch._state.items import (
 )
 from laststep.torch._state.optimizers import Parameters, optimizer_item
 
-DEEPSPEED_REMEDY = (
-    "which keeps training state where State cannot reach it. Give laststep.join() an object whose "
-    "save(checkpoint) and load(checkpoint) call engine.save_checkpoint(checkpoint.directory) and "
-    "engine.load_checkpoint(checkpoint.directory)"
-)
-
 
 def items_of(name: str, value: Any, parameters: Parameters) -> Iterator[Item]:
     """Yields the items that save and restore one argument of `State`, picking their class by type.
 
-    That is one item, unless `value` is a dict, list or tuple of objects such as modules.
+    That is one item, unless `value` is a DeepSpeed engine or a container of stateful objects.
     `parameters` lets an optimizer look up its parameters' names. Raises `TypeError` for a value
     that cannot be restored in place.
     """
     if isinstance(value, AttributesOf):
         yield (item := AttributesOnly(name, value))
         item.optional = True
+        return
+    if deepspeed.is_engine(value):
+        yield from deepspeed.items_of_engine(name, value, parameters)
         return
     _require_supported(name, value)
     if (loader := other_loaders.adapt(name, value)) is not None:
@@ -82,21 +80,18 @@ def parameters_in(items: Iterable[Item]) -> dict[int, tuple[str, Any]]:
     return found
 
 
-def is_deepspeed(value: Any) -> bool:
-    """Returns whether `value` is a DeepSpeed engine or a DeepSpeed optimizer."""
-    return is_a(value, "DeepSpeedEngine", "DeepSpeedOptimizer")
-
-
 def _require_supported(name: str, value: Any) -> None:
-    """Raises `TypeError` if `value` uses FSDP1 or DeepSpeed, whose state a State cannot reach."""
+    """Raises `TypeError` if `value` uses FSDP1, or is only a part of a DeepSpeed engine."""
     parts = list(value.modules()) if isinstance(value, nn.Module) else [value]
     if any(is_a(part, "FullyShardedDataParallel") for part in parts):
         raise TypeError(
             f"{name} uses FSDP1 (FullyShardedDataParallel), which State cannot save: shard it "
             "with fully_shard (FSDP2) instead"
         )
-    if any(map(is_deepspeed, parts)):
-        raise TypeError(f"{name} is part of a DeepSpeed engine, {DEEPSPEED_REMEDY}")
+    if any(map(deepspeed.needs_its_engine, parts)):
+        raise TypeError(
+            f"{name} holds a DeepSpeed engine or a part of one: {deepspeed.PASS_THE_ENGINE}"
+        )
 
 
 def _is_stateful(value: Any) -> bool:

@@ -14,6 +14,7 @@ from laststep.torch._checkpoint.collector import Collector
 from laststep.torch._parallel.mesh import DataParallel
 from laststep.torch._parallel.ranks import rank_and_world_size
 from laststep.torch._state.classify import items_of, parameters_in
+from laststep.torch._state.deepspeed import engine as deepspeed
 from laststep.torch._state.items import AttributesOnly, Generator, Item, Module
 from laststep.torch._state.optimizers import OpaqueOptimizer, optimizer_item
 from laststep.torch._state.run_changes import attributes_of, held_objects
@@ -31,7 +32,8 @@ class ItemSet:
     def __init__(self, given: Mapping[str, Any]) -> None:
         self.all: list[Item] = []
         """Every item, in the order in which items are saved and loaded."""
-        self.add([item for pair in given.items() for item in items_of(*pair, self.parameters)])
+        pairs = deepspeed.without_parts(given).items()
+        self.add([item for pair in pairs for item in items_of(*pair, self.parameters)])
         self.add(list(self._inner_optimizers()))
 
     def parameters(self) -> dict[int, tuple[str, Any]]:

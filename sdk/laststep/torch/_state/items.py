@@ -57,6 +57,8 @@ class Item:
     """The name under which a checkpoint records this kind of item."""
     precedence = 2
     """The item's order in a save, lowest first. A shared tensor is stored under the first item."""
+    saved_elsewhere: SavedElsewhere | None = None
+    """What the search for changed attributes has to skip, if the kind of item does not imply it."""
 
     def __init__(self, name: str, value: Any) -> None:
         self.name = name
@@ -96,6 +98,10 @@ class Item:
     def differences(self, saved: Any) -> Iterator[str]:
         """Yields a message for each mismatch that prevents loading `saved` into the object."""
         return iter(())
+
+    def why_unresumable(self) -> str | None:
+        """Returns why a checkpoint taken now would not resume the object exactly, or `None`."""
+        return None
 
     def templates(self, saved: Any) -> Iterable[Template]:
         """Returns saved tensors with the live values that `load` would shard them like.

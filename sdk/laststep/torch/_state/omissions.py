@@ -19,7 +19,7 @@ from laststep.torch._introspection.heap import instances
 from laststep.torch._introspection.loop_body import require_advance_last, require_same_optimizers
 from laststep.torch._parallel.groups import fsdp_groups
 from laststep.torch._state import optimizer_steps
-from laststep.torch._state.classify import DEEPSPEED_REMEDY, is_deepspeed
+from laststep.torch._state.deepspeed.engine import PASS_THE_ENGINE, is_engine
 
 _EXCLUDE = "If the script restores it by itself, say so with state.exclude()"
 
@@ -89,8 +89,8 @@ class OmissionCheck:
         found = instances(kinds, self._items)
         others = [each for each in found if not self._is_saved(each)]
         for each in others:
-            if is_deepspeed(each) and isinstance(each, nn.Module) and self._is_saved(each.module):
-                yield f"the State's model is trained by a DeepSpeed engine, {DEEPSPEED_REMEDY}"
+            if is_engine(each) and "module" in vars(each) and self._is_saved(each.module):
+                yield f"the State's model is trained by a DeepSpeed engine: {PASS_THE_ENGINE}"
         for each in found:
             if isinstance(each, Optimizer) and self._is_saved(each):
                 yield from self._missing_parameters(each)
@@ -131,8 +131,9 @@ class OmissionCheck:
                     )
 
     def _trains_the_state(self, optimizer: Any) -> bool:
-        """Returns whether an optimizer has a parameter that the State saves."""
-        return any(
+        """Returns whether the State saves an optimizer, or one of its parameters."""
+        # The groups of the optimizer inside ZeRO-3 are empty between its updates.
+        return (isinstance(optimizer, Optimizer) and self._is_saved(optimizer)) or any(
             self._is_saved(each) for group in _param_groups(optimizer) for each in group["params"]
         )
 

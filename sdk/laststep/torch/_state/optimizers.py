@@ -197,7 +197,7 @@ class Optimizer(OpaqueOptimizer):
         for index, node in saved["state"]:
             index = moves.get(index, index)
             old = present["state"].get(index)
-            state[index] = _decode_state(node, parameters.get(index), old, tensors)
+            state[index] = decode_state(node, parameters.get(index), old, tensors)
         rest = decode(saved["rest"], None, tensors)
         rest["param_groups"] += present["param_groups"][count:]
         for group, now in zip(rest["param_groups"], optimizer.param_groups, strict=True):
@@ -377,7 +377,7 @@ def _templates(node: Any, parameter: Any) -> Any:
     return dict.fromkeys(node, parameter) if isinstance(node, dict) else None
 
 
-def _decode_state(node: Any, parameter: Any, old: Any, tensors: Restorer) -> Any:
+def decode_state(node: Any, parameter: Any, old: Any, tensors: Restorer) -> Any:
     """Decodes one parameter's optimizer state, into its existing tensors where they fit.
 
     New tensors get the device and the mesh of the parameter.

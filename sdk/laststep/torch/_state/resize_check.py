@@ -15,6 +15,7 @@ from laststep.torch._parallel import mesh, resize
 from laststep.torch._parallel.layout import all_data_parallel
 from laststep.torch._parallel.ranks import rank_and_world_size
 from laststep.torch._parallel.topology import Topology, parameters_differ
+from laststep.torch._state.deepspeed.optimizer import EngineOptimizer
 from laststep.torch._state.items import Container, Item, Module
 from laststep.torch._state.optimizers import OpaqueOptimizer, ZeroOptimizer
 from laststep.torch._state.run_changes import RunChanges
@@ -50,6 +51,9 @@ def _reasons(
     """Yields each reason why the checkpoint cannot be loaded with another world size or mesh."""
     if any(saved["kind"] == ZeroOptimizer.kind for saved in stored.index["items"].values()):
         yield "it has a ZeroRedundancyOptimizer"
+    for saved in stored.index["items"].values():
+        if saved["kind"] == EngineOptimizer.kind and saved["value"]["is_partitioned"]:
+            yield f"it has the partitions of DeepSpeed's ZeRO stage {saved['value']['stage']}"
     optimizers = [item.value for item in items if isinstance(item, OpaqueOptimizer)]
     trained = {id(p) for each in optimizers for group in each.param_groups for p in group["params"]}
     records = stored.index.get("run", {})

@@ -42,7 +42,7 @@ def attributes_of(item: Item, others: set[int]) -> Attributes | None:
     if is_loader or isinstance(item, Generator | ZeroOptimizer):
         return None
     covered = SavedElsewhere(values=isinstance(item, Container), edits=isinstance(item, Scheduler))
-    return Attributes(item.name, value, others, covered)
+    return Attributes(item.name, value, others, item.saved_elsewhere or covered)
 
 
 def held_objects(items: Iterable[Item]) -> set[int]:

@@ -31,6 +31,7 @@ from laststep.torch._parallel.ranks import rank_and_world_size
 from laststep.torch._parallel.topology import Topology, is_topology
 from laststep.torch._state import load_plan, optimizer_steps, resize_check
 from laststep.torch._state.classify import items_of
+from laststep.torch._state.deepspeed import engine as deepspeed
 from laststep.torch._state.generators import GlobalGenerators
 from laststep.torch._state.item_set import ItemSet
 from laststep.torch._state.items import AttributesOf, Generator, Module
@@ -52,6 +53,7 @@ class State(Adapter):
     An item is one of these:
 
     - a module, plain or under DDP, `torch.compile` or FSDP2;
+    - a DeepSpeed engine, which stands for its model, its optimizer and its scheduler;
     - an optimizer, including `ZeroRedundancyOptimizer`;
     - any other object with `state_dict` and `load_state_dict`, such as a scheduler, a `GradScaler`
       or a `Loader`, provided that `state_dict` uses no collective;
@@ -73,7 +75,7 @@ class State(Adapter):
 
     Raises:
         TypeError: An item cannot be saved or restored in place. Examples are a bare number, a
-            plain `DataLoader`, a module on the meta device, and a model under FSDP1 or DeepSpeed.
+            plain `DataLoader`, a module on the meta device, and a model under FSDP1.
         ValueError: Two items have the same name.
         UsageError: The data-parallel ranks are named in a way that is ambiguous or contradicts a
             `Loader`, or DDP has a setting with which no resume can be exact.
@@ -209,8 +211,10 @@ class State(Adapter):
     def why_unresumable(self) -> str | None:
         """Returns why a restart could not load a checkpoint taken now, or `None` if it could.
 
-        It could not if the script has added, removed or resized parameters since `join`.
+        One reason is that the script has added, removed or resized parameters since `join`.
         """
+        if reason := next(filter(None, (item.why_unresumable() for item in self._items.all)), None):
+            return reason
         if self._omission_check is None:  # before `join`, or a framework saves the model
             return None
         modules = [item for item in self._items.all if isinstance(item, Module)]
@@ -360,6 +364,8 @@ class State(Adapter):
             if name not in names and id(state) not in held and not isinstance(state, dict):
                 self._items.add(list(items_of(name, AttributesOf(state), self._items.parameters)))
         named = [ranks.layout for ranks in self._items.loader_ranks() if ranks.layout]
+        if not (named or self._topology.is_named):
+            named = deepspeed.layouts(self._items.all)
         tensors = [tensor for _, tensor in self._items.parameters().values()]
         tensors += [p for each in self.optimizers() for g in each.param_groups for p in g["params"]]
         if tensors or named or self._topology.is_named or self._items.loader_ranks():
@@ -369,6 +375,7 @@ class State(Adapter):
     def _saved_objects(self) -> SavedObjects:
         """Returns the objects that the State saves, or that the script has excluded."""
         known = [*self._given.values(), *self._excluded, *self._ddp.wrappers]
+        known += deepspeed.parts_of(known)
         known += [each.value.optim for each in self._items.all if isinstance(each, ZeroOptimizer)]
         return SavedObjects(self._items.all, self._run_changes(), known)
 
