@@ -13,8 +13,11 @@ LOCK := $(VENV)/bin/uv pip compile --quiet --upgrade --universal --python-versio
 # The last release, from which the upgrade is tested.
 FROM := 33143aa
 STACKS := $(patsubst tests/stacks/requirements/%.txt,.tools/stacks/%,$(wildcard tests/stacks/requirements/*.txt))
+# What `make test-gpu` adds to an environment of its own. With ===, a CPU build does not match.
+GPU_VENV := .tools/gpu
+GPU_PACKAGES := torch===2.13.0
 
-.PHONY: demo test test-all test-kubelet test-upgrade benchmarks docs lint lock programs
+.PHONY: demo test test-all test-gpu gpu-found test-kubelet test-upgrade benchmarks docs lint lock programs
 .NOTPARALLEL:
 
 demo: $(VENV)/.demo-installed
@@ -27,6 +30,16 @@ test: programs lint
 test-all: programs lint $(STACKS)
 	$(RUN) LASTSTEP_UPGRADE_FROM='$(FROM)' pytest --numprocesses 3 \
 		--override-ini 'python_files=test_*.py check_upgrade.py' $(PYTEST_ARGS)
+
+test-gpu: gpu-found $(GPU_VENV)/bin/pip $(filter-out %/torch26,$(STACKS))
+	$(GPU_VENV)/bin/python -m pip install --quiet $(GPU_PACKAGES) \
+		--editable '.[torch,jax,transformers,lightning,test]'
+	PATH="$$PWD/$(GPU_VENV)/bin:$$PATH" python -m tests.gpu $(PYTEST_ARGS)
+
+# This fails before gigabytes are downloaded.
+gpu-found:
+	@nvidia-smi --list-gpus 2>/dev/null | grep -q '^GPU' \
+		|| { echo 'make test-gpu needs an NVIDIA GPU, and nvidia-smi lists none' >&2; exit 1; }
 
 test-kubelet: programs
 	$(RUN) tests/kubelet/run
@@ -53,9 +66,9 @@ lock: | $(VENV)/bin/uv
 
 programs: $(VENV)/.test-installed .tools/.installed
 
-$(VENV)/bin/pip:
+$(VENV)/bin/pip $(GPU_VENV)/bin/pip:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("laststep needs Python 3.11 or newer: run make PYTHON=/path/to/python3.11")'
-	$(PYTHON) -m venv $(VENV)
+	$(PYTHON) -m venv $(@:/bin/pip=)
 
 $(VENV)/bin/uv: | $(VENV)/bin/pip
 	$(VENV)/bin/python -m pip install --quiet uv
@@ -75,6 +88,6 @@ $(VENV)/.test-installed: pyproject.toml | $(VENV)/bin/pip
 	@touch $@
 
 # A training stack lies over .venv in its own tests only, as the stacks' pins clash with each other.
-.tools/stacks/%: tests/stacks/requirements/%.txt | $(VENV)/.test-installed
+.tools/stacks/%: tests/stacks/requirements/%.txt | $(VENV)/bin/pip
 	rm -rf $@
 	$(VENV)/bin/python -m pip install --quiet --no-deps --target $@ --requirement $<
