@@ -1,9 +1,14 @@
-"""Captures, restores and seeds the global random number generators of torch, NumPy and Python."""
+"""Captures, restores and seeds the global random number generators of torch, NumPy and Python.
+
+It also covers *trackers*, in which Megatron-Core, Transformer Engine and older releases of DTensor
+keep further states of the GPU's generator by name, for dropout under tensor parallelism.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
+import importlib
 import random
 import sys
 from collections.abc import Iterator
@@ -11,12 +16,20 @@ from typing import Any
 
 import torch
 
+_TRACKERS = ("megatron", "transformer_engine", "dtensor")
+_DTENSOR = "torch.distributed.tensor._random"
+_for_dtensor: dict[str, Any] = {}
+"""The restored states of DTensor's tracker, until the first random operator creates it."""
+
 
 def capture() -> dict[str, Any]:
     """Returns the global random number generators' states by name, with CUDA's if it is in use."""
     state = _capture_host()
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         state["cuda"] = [torch.cuda.get_rng_state(device) for device in _devices()]
+    for tracker in _TRACKERS:
+        if states := _states_in(tracker):
+            state[tracker] = {name: _copy_of(each) for name, each in states.items()}
     return state
 
 
@@ -31,6 +44,9 @@ def restore(state: dict[str, Any]) -> None:
     if "cuda" in state and torch.cuda.is_available():
         for device, saved in zip(_devices(), state["cuda"], strict=False):
             torch.cuda.set_rng_state(saved, device)
+    for tracker in _TRACKERS:
+        if tracker in state:
+            _restore_tracker(tracker, state[tracker])
 
 
 def changed(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -47,6 +63,8 @@ def is_just_seeded(name: str, state: Any) -> bool:
         return torch.equal(state, torch.Generator().manual_seed(torch.initial_seed()).get_state())
     if name == "cuda":  # each device's seed is followed by how far it has got
         return not any(each[8:].any() for each in state)
+    if name in _TRACKERS:
+        return not any(each[8:].any() for each in state.values())
     # A Mersenne Twister is seeded at the end of its 624 words.
     position: int = state[1][-1] if name == "python" else state["state"].get("pos", 0)
     return position >= 623
@@ -92,6 +110,49 @@ def _capture_host() -> dict[str, Any]:
     if numpy := sys.modules.get("numpy"):
         state["numpy"] = numpy.random.get_state(legacy=False)
     return state
+
+
+def _states_in(tracker: str) -> dict[str, Any] | None:
+    """Returns the very dict that holds a tracker's states, or `None` if the process has none."""
+    if tracker == "megatron":
+        module = sys.modules.get("megatron.core.tensor_parallel.random")
+        return getattr(getattr(module, "_CUDA_RNG_STATE_TRACKER", None), "states_", None)
+    if tracker == "transformer_engine":
+        module = sys.modules.get("transformer_engine.pytorch.distributed")
+        return getattr(module, "get_all_rng_states", lambda: None)()
+    created = getattr(sys.modules.get(_DTENSOR), "_rng_tracker", None)
+    return _for_dtensor if created is None else getattr(created, "rng_states", None)
+
+
+def _copy_of(state: Any) -> Any:
+    """Returns a tracker's state as a tensor. One that CUDA graphs may use is a generator."""
+    return state.get_state() if isinstance(state, torch.Generator) else state.clone()
+
+
+def _restore_tracker(tracker: str, saved: dict[str, Any]) -> None:
+    """Sets a tracker's states. Generators are set in place, since CUDA graphs refer to them."""
+    if (states := _states_in(tracker)) is None:
+        return
+    if states is _for_dtensor and not states:
+        _restore_on_creation(importlib.import_module(_DTENSOR).OffsetBasedRNGTracker)
+    for name, state in saved.items():
+        if isinstance(states.get(name), torch.Generator):
+            states[name].set_state(state)
+        else:
+            states[name] = state.clone()
+
+
+def _restore_on_creation(kind: Any) -> None:
+    """Makes the next DTensor tracker, of the class `kind`, start from the restored states."""
+    original = kind.__init__
+
+    def create(self: Any, *args: Any, **kwargs: Any) -> None:
+        kind.__init__ = original
+        original(self, *args, **kwargs)
+        getattr(self, "rng_states", {}).update(_for_dtensor)
+        _for_dtensor.clear()
+
+    kind.__init__ = create
 
 
 def _devices() -> list[int]:
