@@ -6,6 +6,7 @@ import signal
 import time
 from pathlib import Path
 
+from laststep_common.formats import compile_cache
 from laststep_common.protocol import messages
 from laststep_sidecar.app import Sidecar
 from laststep_sidecar.coordinator.warning_log import WarningLog
@@ -34,7 +35,8 @@ async def _serve() -> None:
         logs.add_context_fields(lambda: _log_fields(sidecar))
         sidecar.tasks["log"] = WarningLog(sidecar.context).log_new_problems
         socket_path = Path(os.environ[messages.SOCKET_VARIABLE])
-        service = Service(sidecar, socket_path, os.environ.get("LASTSTEP_POD_IP"))
+        address, caches = os.environ.get("LASTSTEP_POD_IP"), compile_cache.folder(os.environ)
+        service = Service(sidecar, socket_path, address, caches)
         terminated = asyncio.Event()
         asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, terminated.set)
         async with asyncio.TaskGroup() as tasks:

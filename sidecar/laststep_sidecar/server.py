@@ -12,6 +12,8 @@ from laststep_common.protocol import codec
 from laststep_common.protocol import messages as protocol
 from laststep_common.protocol.messages import Hello, LauncherStatus, RankStatus, Welcome
 from laststep_sidecar.app import Sidecar
+from laststep_sidecar.compile_cache.folder import CacheFolder
+from laststep_sidecar.compile_cache.sync import CacheSync
 from laststep_sidecar.context import Task
 from laststep_sidecar.probes.detector import FailureDetector
 from laststep_sidecar.probes.frozen_peers import FrozenPeers
@@ -38,11 +40,18 @@ class Service:
     """Drives one `Sidecar`, and serves the pod's launcher and ranks on a Unix socket.
 
     Given the pod's IP address as `host`, it also serves the job's other sidecars there, and probes
-    some of their pods.
+    some of their pods. Given the pod's folder of compilation `caches` too, it exchanges those.
     """
 
-    def __init__(self, sidecar: Sidecar, socket_path: Path, host: str | None = None) -> None:
+    def __init__(
+        self,
+        sidecar: Sidecar,
+        socket_path: Path,
+        host: str | None = None,
+        caches: Path | None = None,
+    ) -> None:
         self.sidecar, self._socket_path, self._host = sidecar, socket_path, host
+        self._caches = CacheSync(CacheFolder(caches), sidecar.worker) if host and caches else None
         self._listeners: set[asyncio.Event] = set()
         self._connections: set[asyncio.StreamWriter] = set()
         self._launcher: asyncio.StreamWriter | None = None
@@ -71,11 +80,14 @@ class Service:
         try:
             async with asyncio.TaskGroup() as tasks:
                 if self._host:
-                    peers = PeerServer(self.sidecar.host, self._host)
+                    serve_caches = self._caches.serve if self._caches else None
+                    peers = PeerServer(self.sidecar.host, self._host, serve_caches)
                     self.sidecar.worker.listen_on(peers.listener)
                     tasks.create_task(peers.run())
                     tasks.create_task(self._probe())
                     tasks.create_task(FrozenPeers().run(self.sidecar.worker))
+                if self._caches:
+                    tasks.create_task(self._caches.run())
                 tasks.create_task(self._watch())
                 tasks.create_task(self._tick())
                 for name, task in self.sidecar.tasks.items():

@@ -6,7 +6,8 @@ GPUs. A check says what it needs beyond one GPU with the marker `needs`:
 
     @pytest.mark.needs(gpus=2)         two GPUs, or two gloo ranks on CPUs
     @pytest.mark.needs(cuda=True)      has no meaning on CPUs
-    @pytest.mark.needs(package="jax")  only if that package is installed
+    @pytest.mark.needs(jax=True)       JAX's CUDA plugin, or JAX on CPUs
+    @pytest.mark.needs(package="x")    only if that package is installed
 
 A check whose needs are not met is left out, and the report says why.
 """

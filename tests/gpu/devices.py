@@ -1,5 +1,6 @@
 """Finds the devices that the checks run on, and decides which checks they can run."""
 
+import importlib.metadata
 import importlib.util
 import os
 
@@ -14,12 +15,14 @@ def backend_of(device):
     return "nccl" if device == "cuda" else "gloo"
 
 
-def unmet_need(device, found, *, gpus=1, cuda=False, package=None):
+def unmet_need(device, found, *, gpus=1, cuda=False, jax=False, package=None):
     """Returns what a check lacks on a machine with `found` GPUs, or `None` if it can run."""
     if package and not importlib.util.find_spec(package):
         return f"the package {package}"
     if device == "cpu":
         return "a GPU" if cuda else None
+    if jax and not importlib.metadata.entry_points(group="jax_plugins"):
+        return "JAX's CUDA plugin"
     return f"{gpus} GPUs" if found < gpus else None
 
 

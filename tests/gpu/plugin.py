@@ -10,7 +10,7 @@ _outcomes, _unmet = {}, {}
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "needs(gpus, cuda, package): see tests/gpu/__init__.py")
+    config.addinivalue_line("markers", "needs(gpus, cuda, jax, package): see tests/gpu/__init__.py")
     # cuBLAS repeats its results only with a fixed workspace.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     if devices.DEVICE == "cuda" and not devices.gpu_count():

@@ -7,16 +7,18 @@ import fcntl
 import functools
 import os
 import secrets
+import shutil
 import signal
 import socket
 import sys
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
 
 from laststep_common import process_tree
-from laststep_common.formats import shared_memory
+from laststep_common.formats import compile_cache, shared_memory
 from laststep_common.protocol import messages
 from laststep_operator.plan.objects import Node, Notice, Pod, Termination
 from laststep_sidecar.app import Sidecar
@@ -43,17 +45,29 @@ def create_memory_tier(environment: Mapping[str, str]) -> Path | None:
     return tier
 
 
+def create_cache_folder(environment: Mapping[str, str]) -> Path | None:
+    """Creates one pod's folder of compilation caches, if `LASTSTEP_COMPILE_CACHE` says where.
+
+    Otherwise the pods share this machine's own caches, which also outlast the run.
+    """
+    if parent := compile_cache.folder({compile_cache.FOLDER_VARIABLE: "", **environment}):
+        return Path(tempfile.mkdtemp(prefix="laststep-", dir=parent)).absolute()
+    return None
+
+
 class LocalPod:
     """A worker pod made of a launcher process, and a sidecar in the command's own event loop.
 
     `view` and `node` are what the operator's plan sees of the pod and of its imaginary node.
     """
 
-    def __init__(self, view: Pod, sidecar: Sidecar, socket_path: Path, tier: Path | None) -> None:
+    def __init__(
+        self, view: Pod, sidecar: Sidecar, socket_path: Path, tier: Path | None, caches: Path | None
+    ) -> None:
         assert view.node
         self.view, self.node = view, Node(view.node)
-        self.worker, self.service = sidecar.worker, Service(sidecar, socket_path, ADDRESS)
-        self._socket_path, self._tier = socket_path, tier
+        self.worker, self.service = sidecar.worker, Service(sidecar, socket_path, ADDRESS, caches)
+        self._socket_path, self._tier, self._caches = socket_path, tier, caches
         self._launcher: asyncio.subprocess.Process | None = None
         self._serving: asyncio.Task[None] | None = None
         self._node_lost = False
@@ -71,6 +85,7 @@ class LocalPod:
     ) -> None:
         """Runs the launcher until it exits, and the sidecar until it has no upload left either."""
         environment = {**environment, shared_memory.FOLDER_VARIABLE: str(self._tier or "")}
+        environment[compile_cache.FOLDER_VARIABLE] = str(self._caches or "")
         try:
             read_end, write_end = os.pipe()
             self._resources.callback(os.close, read_end)
@@ -103,6 +118,8 @@ class LocalPod:
             self.kill()
             self._resources.close()
             shared_memory.clear(self._tier)
+            if self._caches:
+                shutil.rmtree(self._caches, ignore_errors=True)
         self.view = dataclasses.replace(self.view, finished=True)
 
     def _record_exit(self, code: int) -> None:

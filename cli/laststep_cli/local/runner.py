@@ -14,7 +14,7 @@ from pathlib import Path
 from laststep_cli.local import container, disruptions, narration
 from laststep_cli.local.display import Display
 from laststep_cli.local.disruptions import Disruption, Kind, Strike
-from laststep_cli.local.pod import ADDRESS, LocalPod, create_memory_tier
+from laststep_cli.local.pod import ADDRESS, LocalPod, create_cache_folder, create_memory_tier
 from laststep_common.protocol.messages import ATTACH_VARIABLE, PRELOAD_VARIABLE, RANKS_VARIABLE
 from laststep_operator import executor
 from laststep_operator.api.job import TrainingJob
@@ -188,7 +188,8 @@ class Runner(executor.Backend):
         sidecar = Sidecar(
             self._key, identity, self._store, time, open_repository, tiers, TICK_SECONDS
         )
-        pod = self._pods[uid] = LocalPod(view, sidecar, self._scratch / f"{serial}.sock", memory)
+        socket_path, caches = self._scratch / f"{serial}.sock", create_cache_folder(environment)
+        pod = self._pods[uid] = LocalPod(view, sidecar, socket_path, memory, caches)
         display = self._display
         self._tasks.create_task(
             pod.run(self._launcher, command, environment, display.rank_stdout, display.rank_stderr)

@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+from laststep_common.formats import compile_cache
 from laststep_common.protocol.messages import (
     ATTACH_VARIABLE,
     MEMORY_FOLDER,
@@ -42,6 +43,7 @@ _LIBRARY = {"name": "laststep-lib", "mountPath": "/laststep/lib"}
 _RUN = {"name": "laststep-run", "mountPath": RUN_FOLDER}
 _STAGING = {"name": "laststep-staging", "mountPath": STAGING_FOLDER}
 _MEMORY = {"name": "laststep-memory", "mountPath": MEMORY_FOLDER}
+_CACHE = {"name": "laststep-cache", "mountPath": compile_cache.FOLDER}
 _SHM = {"name": "laststep-shm", "mountPath": "/dev/shm"}
 _SOCKET = {"name": SOCKET_VARIABLE, "value": f"{RUN_FOLDER}/sidecar.sock"}
 
@@ -61,7 +63,8 @@ def build_pod(job: JobView, action: CreatePod, image: str, pull_policy: str) -> 
     """
     pod = job.spec.template["spec"]
     trainer, *others = pod["containers"]
-    shared, volumes = [_RUN], [_empty_dir(_LIBRARY), _empty_dir(_RUN, medium="Memory")]
+    shared = [_RUN, _CACHE]
+    volumes = [_empty_dir(_LIBRARY), _empty_dir(_RUN, medium="Memory"), _empty_dir(_CACHE)]
     if job.spec.checkpoint:
         shared.append(_MEMORY)
         volumes.append(_empty_dir(_MEMORY, medium="Memory"))

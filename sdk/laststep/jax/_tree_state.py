@@ -22,6 +22,7 @@ from laststep._resume_check import findings
 from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
 from laststep.jax import _generators, _resize
+from laststep.jax._compile_cache import CompileCache
 from laststep.jax._first_step import FirstStep
 from laststep.jax._rank_files import Reader, Writer
 from laststep.jax._tree import digests, edits, finite, first_tree, forms
@@ -70,6 +71,7 @@ class TreeState(Adapter):
         """Whether a load restores exactly the leaves of the tree that it is given."""
         self._joined = self._must_be_read = self._was_ignored = False
         self._first_step: FirstStep | None = None
+        self._compile_cache: CompileCache | None = None
         self._built: dict[str, Any] = {}
         """The values at `join` of the leaves that may be hyperparameters, by name."""
         self._generators = _generators.Generators()
@@ -97,6 +99,7 @@ class TreeState(Adapter):
         `laststep.join` calls this method.
         """
         self._joined = True
+        self._compile_cache = CompileCache()
         self._note_first_tree()
         self._built = edits.small_values(_leaves.named(self._value))
         self._generators = _generators.Generators()
@@ -110,6 +113,8 @@ class TreeState(Adapter):
         The job calls this method when the training loop starts.
         """
         self._generators.loop_started()
+        if self._compile_cache:
+            self._compile_cache.turn_on()
         if self._may_resume:  # nothing was loaded, but the script may have set pretrained weights
             self._finite.note_start(self._value)
 

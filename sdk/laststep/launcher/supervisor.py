@@ -14,7 +14,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from laststep.launcher import environment, pod_sigterm
+from laststep.launcher import compile_cache, environment, pod_sigterm
 from laststep.launcher.attach_watch import AttachWatch
 from laststep.launcher.forkserver_client import ForkServer
 from laststep.launcher.gpu_health import GpuHealth
@@ -43,6 +43,7 @@ def main(arguments: Sequence[str], library: Path) -> int:
         print(f"usage: {messages.SOCKET_VARIABLE}=PATH launcher -- COMMAND...", file=sys.stderr)
         return 2
     process_tree.adopt_orphans()
+    os.environ.update(compile_cache.variables(os.environ))
     supervisor = Supervisor(socket_path, arguments[1:], library)
     try:
         return supervisor.run()
@@ -198,6 +199,7 @@ class Supervisor:
                 self._fork_server.disable(
                     "with launch: PerWorker, the command starts its own ranks"
                 )
+            compile_cache.prepare(os.environ)
             process_specs = environment.process_specs(
                 orders.launch, orders.token, self._command, os.environ, str(self._library)
             )

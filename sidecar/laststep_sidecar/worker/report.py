@@ -15,7 +15,13 @@ def build_report(worker: Worker, now: float) -> Report:
     """Returns the worker's current report, with its ranks' statuses merged into one."""
     attempt = worker.attempt
     if attempt is None:
-        return Report(worker.launcher, worker.attached, listener=worker.listener, copies=())
+        return Report(
+            worker.launcher,
+            worker.attached,
+            listener=worker.listener,
+            copies=(),
+            awaits_compile_cache=worker.awaits_compile_cache,
+        )
     statuses = [worker.ranks[rank] for rank in sorted(worker.ranks)]
     everyone = len(statuses) == attempt.ranks_per_worker
     stops = [status.stop for status in statuses if status.stop]
@@ -62,6 +68,7 @@ def build_report(worker: Worker, now: float) -> Report:
         listener=worker.listener,
         copies=_copies(worker, attempt),
         listing=worker.is_listing,
+        awaits_compile_cache=worker.awaits_compile_cache,
         uploading=_is_uploading(worker, attempt),
         unprotected=_why_unprotected(worker, attempt),
         frequent=_frequent(worker, attempt),

@@ -79,6 +79,8 @@ class Worker(Observable):
         self.holdings = Holdings(on_change)
         self.listener: Listener | None = None
         """Where this sidecar serves its peers, if it does."""
+        self.awaits_compile_cache = False
+        """Whether the pod has yet to make its first pull of the job's compilation caches."""
         self.outage: str | None = None
         """Says why the storage takes no uploads, during an outage."""
         self.is_closing = False
@@ -399,6 +401,10 @@ class Worker(Observable):
     def listen_on(self, listener: Listener) -> None:
         """Records where this sidecar serves its peers."""
         self.listener = listener
+
+    def set_awaits_compile_cache(self, awaits: bool) -> None:
+        """Records whether the pod has yet to make its first pull of compilation caches."""
+        self.awaits_compile_cache = awaits
 
     def peers_probed(self, silent: tuple[str, ...]) -> None:
         """Records the UIDs of the pods that have stopped answering probes."""

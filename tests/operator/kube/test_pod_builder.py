@@ -137,6 +137,8 @@ def test_defaults_yield_to_the_template():
     assert trainer(pod)["terminationMessagePolicy"] == "FallbackToLogsOnError"
     assert pod["metadata"]["annotations"]["kubectl.kubernetes.io/default-container"] == "trainer"
     assert mounted(pod, trainer(pod))["/dev/shm"] == {"emptyDir": {"medium": "Memory"}}
+    for container in (trainer(pod), sidecar(pod)):
+        assert mounted(pod, container)["/laststep/cache"] == {"emptyDir": {}}
 
     pod = build(
         {
@@ -192,6 +194,7 @@ def test_for_object_storage_the_sidecar_gets_credentials_and_staging(admit):
     assert mounted(pod, sidecar(pod)).keys() == {
         "/key",
         "/laststep/run",
+        "/laststep/cache",
         "/laststep/memory",
         "/laststep/staging",
     }

@@ -37,6 +37,12 @@ def test_the_job_trains_on_until_the_replacement_is_warm():
     assert not world.pod(1).deleting
 
     world.bring_up(world.pods[replacement.uid])
+    imported = world.records.reports[replacement.uid]
+    world.put(keys.REPORTS + replacement.uid, replace(imported, awaits_compile_cache=True))
+    world.settle()
+    assert not request(world).interrupts
+
+    world.bring_up(world.pods[replacement.uid])
     world.settle()
     assert request(world).interrupts
     world.interrupt(40)

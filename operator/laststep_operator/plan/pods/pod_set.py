@@ -154,7 +154,7 @@ class _Assignment:
                 result.create.append(self._creation(worker))
             if worker not in result.chosen or not _is_ready(snapshot, result.chosen[worker]):
                 result.absent.append(worker)
-            elif not _is_warming(snapshot, result.chosen[worker]):
+            elif not snapshot.records.reports[result.chosen[worker].uid].is_warming:
                 result.warm.append(worker)
         self._keep_spares(usable_spares, stand_ins, adds_spares)
         if (room := gang.open_places(snapshot, self._group)) is not None:
@@ -323,12 +323,6 @@ def _is_ready(snapshot: JobSnapshot, pod: Pod) -> bool:
     if launcher is None or launcher.running or pod.termination or pod.uid in snapshot.unreachable:
         return False
     return snapshot.attempt is None or launcher.token == snapshot.attempt.token
-
-
-def _is_warming(snapshot: JobSnapshot, pod: Pod) -> bool:
-    """Returns whether the pod's launcher is still importing the modules of `spec.preload`."""
-    launcher = snapshot.records.reports[pod.uid].launcher
-    return launcher is not None and launcher.warming
 
 
 def _excluded_nodes(snapshot: JobSnapshot, status: TrainingJobStatus) -> frozenset[str]:

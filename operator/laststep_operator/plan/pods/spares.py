@@ -48,11 +48,11 @@ def deletions(snapshot: JobSnapshot) -> list[DeletePod]:
 
 
 def is_ready(snapshot: JobSnapshot, pod: Pod) -> bool:
-    """Returns whether a spare is up, and has imported the modules of `spec.preload`."""
+    """Returns whether a spare is up, and has its imports and the job's compilation caches."""
     report = snapshot.records.reports.get(pod.uid)
     if not (report and report.attached and report.launcher) or pod.termination:
         return False
-    return bool(pod.ip) and pod.uid in snapshot.records.alive and not report.launcher.warming
+    return bool(pod.ip) and pod.uid in snapshot.records.alive and not report.is_warming
 
 
 def best_first(snapshot: JobSnapshot, pods: Collection[Pod]) -> list[Pod]:

@@ -8,6 +8,7 @@ import os
 import secrets
 import socket
 import threading
+from collections.abc import Callable
 
 from laststep_common.log_once import LogOnce
 from laststep_sidecar.storage.tiers import wire
@@ -23,13 +24,15 @@ BACKLOG = 4096
 WORKING_SECONDS = 0.5
 ACCEPT_RETRY_SECONDS = 0.1
 
+Serve = Callable[[Request, socket.socket, Channel], None]
+
 
 class PeerServer:
     """Listens on a free port of `address`, and answers whoever knows `listener.key`."""
 
-    def __init__(self, host: Host, address: str) -> None:
+    def __init__(self, host: Host, address: str, serve_caches: Serve | None = None) -> None:
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        self._host = host
+        self._host, self._serve_caches = host, serve_caches
         self._socket = socket.create_server((address, 0), family=family, backlog=BACKLOG)
         self._socket.setblocking(False)
         self.listener = Listener(self._socket.getsockname()[1], secrets.token_urlsafe(16))
@@ -83,7 +86,10 @@ class PeerServer:
         try:
             with wire.authenticated(stream, self.listener.key, listens=True) as channel:
                 request = channel.receive(Request)
-                if request.kind == "get":
+                if request.key is None:
+                    if self._serve_caches:
+                        self._serve_caches(request, stream, channel)
+                elif request.kind == "get":
                     self._send_file(request, stream, channel)
                 elif request.kind == "accept" and request.shard and request.sender:
                     self._accept(request, request.sender, channel, loop)
@@ -95,6 +101,7 @@ class PeerServer:
             log.debug("a peer's connection has failed: %s", error)
 
     def _send_file(self, request: Request, stream: socket.socket, channel: Channel) -> None:
+        assert request.key
         try:
             file = self._host.open(request.key, request.file)
         except OSError:

@@ -28,10 +28,14 @@ Message = TypeVar("Message", bound=BaseModel)
 
 
 class Request(BaseModel):
-    """Asks for a shard's description, for one of its files, or that the peer take a copy of it."""
+    """Asks for a shard's description or one of its files, or that the peer take a copy of it.
 
-    kind: Literal["describe", "get", "accept"]
-    key: ShardKey
+    It may instead ask for the compilation caches that `caches` names, and then has no `key`.
+    """
+
+    kind: Literal["describe", "get", "accept", "compile cache"]
+    key: ShardKey | None = None
+    caches: tuple[str, ...] = ()
     file: str = ""
     shard: Shard | None = None
     sender: Sender | None = None

@@ -174,6 +174,13 @@ class Report:
     """Whether all of the worker's ranks can tell which collective they wait in."""
     dumped_flight_recorder: bool = False
     """Whether any of the worker's ranks has dumped its flight recorder as the attempt ended."""
+    awaits_compile_cache: bool = False
+    """Whether the pod is still copying the job's compilation caches from another pod."""
+
+    @property
+    def is_warming(self) -> bool:
+        """Whether the pod is still importing `spec.preload`, or copying compilation caches."""
+        return self.awaits_compile_cache or bool(self.launcher and self.launcher.warming)
 
 
 @dataclass(frozen=True)

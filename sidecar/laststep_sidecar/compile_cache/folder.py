@@ -1,0 +1,121 @@
+"""Reads and writes the pod's folder of compilation caches. Its calls block, and so need a thread.
+
+The trainer shares the folder, so no symbolic link below it is followed.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import platform
+import re
+import stat
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from laststep_common.formats import compile_cache
+from laststep_common.formats.compile_cache import Entry
+from laststep_sidecar.storage.backends import nofollow
+
+_PART = re.compile(r"[\w+=@,-][\w+=@,.-]{0,254}", re.ASCII)
+_MAX_NAME_LENGTH = 1024
+_TEMPORARY = re.compile(r"locks|__pycache__|tmp\.pid_.*|.*\.(lock|tmp)")
+_DRAFT = "incoming"
+
+
+def is_shared(name: str) -> bool:
+    """Returns whether a path lies inside one of the caches, and is no lock or temporary file."""
+    cache, *parts = name.split("/")
+    is_inside = cache in compile_cache.CACHES and bool(parts) and len(name) <= _MAX_NAME_LENGTH
+    return is_inside and all(_PART.fullmatch(p) and not _TEMPORARY.fullmatch(p) for p in parts)
+
+
+def is_machine_code(name: str) -> bool:
+    """Returns whether a file may use instructions that only the processor that built it has.
+
+    Inductor builds with `-march=native`. It builds such a file again if that alone is missing.
+    """
+    return name.endswith((".so", ".o"))
+
+
+def destination(name: str) -> str:
+    """Returns the path under which a pod stores another pod's file."""
+    cache, _, rest = name.partition("/")
+    return f"{compile_cache.JAX_RECEIVED}/{rest}" if cache == compile_cache.JAX else name
+
+
+@functools.cache
+def processor() -> str:
+    """Returns a digest of the instruction set of this machine's processor."""
+    with Path("/proc/cpuinfo").open() as lines:
+        flags = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    return hashlib.sha256(f"{platform.machine()} {flags}".encode()).hexdigest()[:16]
+
+
+class CacheFolder:
+    """The folder in which the pod's ranks keep their compilation caches."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+
+    def entries(self, caches: Iterable[str] = compile_cache.CACHES) -> list[Entry]:
+        """Returns the regular files of some of the caches."""
+        found = []
+        for cache in set(caches).intersection(compile_cache.CACHES):
+            if (self._root / cache).is_symlink() or not (self._root / cache).exists():
+                continue
+            for name, status in nofollow.walk(self._root, cache):
+                if stat.S_ISREG(status.st_mode):
+                    found.append(Entry(status.st_mtime_ns, f"{cache}/{name}", status.st_size))
+        return found
+
+    def offered(self, caches: Iterable[str]) -> list[Entry]:
+        """Returns the settled files of some of the caches, in the order in which to copy them."""
+        settled_ns = compile_cache.settled_until(self._root)
+        settled = (entry for entry in self.entries(caches) if entry.modified_ns <= settled_ns)
+        return compile_cache.within_limits(entry for entry in settled if is_shared(entry.name))
+
+    def open(self, name: str) -> BinaryIO:
+        """Opens a regular file for reading."""
+        return nofollow.open_file(self._root, name)
+
+    @contextlib.contextmanager
+    def adding(self, entry: Entry) -> Iterator[BinaryIO]:
+        """Yields a new file, which appears as another pod's `entry` if the block succeeds.
+
+        It never replaces a file that the ranks have made meanwhile.
+        """
+        parent, _, last = destination(entry.name).rpartition("/")
+        with nofollow.folder(self._root, "") as top:
+            (self._root / _DRAFT).unlink(missing_ok=True)
+            try:
+                with nofollow.create_file(top, _DRAFT) as file:
+                    yield file
+                    file.flush()
+                    os.fchmod(file.fileno(), 0o666)  # the trainer may be any user
+                    os.utime(file.fileno(), ns=(entry.modified_ns, entry.modified_ns))
+                self._make_folders(parent)
+                with (
+                    nofollow.folder(self._root, parent) as place,
+                    contextlib.suppress(FileExistsError),
+                ):
+                    os.link(_DRAFT, last, src_dir_fd=top, dst_dir_fd=place, follow_symlinks=False)
+            finally:
+                (self._root / _DRAFT).unlink(missing_ok=True)
+
+    def mark_step(self) -> None:
+        """Records that the ranks have just finished a step, which settles all earlier files."""
+        compile_cache.mark(self._root / compile_cache.STEP_MARKER)
+
+    def _make_folders(self, name: str) -> None:
+        """Makes a folder and its parents, so that the trainer can write to them as any user."""
+        parts = name.split("/")
+        for count, part in enumerate(parts):
+            with nofollow.folder(self._root, "/".join(parts[:count])) as place:
+                try:
+                    os.mkdir(part, dir_fd=place)
+                except FileExistsError:
+                    continue
+            with nofollow.folder(self._root, "/".join(parts[: count + 1])) as made:
+                nofollow.path_of(made).chmod(0o777)
