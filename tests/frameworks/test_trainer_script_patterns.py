@@ -65,7 +65,7 @@ class LogsTensors(transformers.Trainer):
 class Configured(Small):
     def __init__(self):
         super().__init__()
-        self.config = transformers.PreTrainedConfig(penalty=1.0)
+        self.config = transformers.PretrainedConfig(penalty=1.0)
 
     def forward(self, input_ids, labels=None):
         result = super().forward(input_ids, input_ids)

@@ -10,7 +10,7 @@ import transformers
 import laststep.transformers
 from laststep import UsageError
 from laststep_common.protocol.messages import SOCKET_VARIABLE
-from tests.frameworks import trainer_jobs
+from tests.frameworks import trainer_jobs, trainers
 from tests.frameworks.every_step import digest
 from tests.frameworks.trainers import TOKENS, Jobs, Stream, build, gpt2, outcome
 
@@ -67,7 +67,7 @@ SCRIPTS = {
     "stops early, by steps": (6, BEST | BY_STEP | {"patience": 2, "num_train_epochs": 4}),
     "stops early, by epochs": (6, BEST | BY_EPOCH | {"patience": 1, "num_train_epochs": 4}),
     "ends in mid-epoch": (4, BY_EPOCH | {"max_steps": 4, "eval_on_start": True}),
-    "shuffles with torch's generator": (6, {"train_sampling_strategy": "group_by_length"}),
+    "shuffles with torch's generator": (6, trainers.by_length()),
     "reads a stream twice": (5, {"data": Stream(), "max_steps": 5}),
     "saves only models": (6, BY_STEP | {"save_only_model": True}),
 }
@@ -242,7 +242,7 @@ def test_deepspeed_is_refused(tmp_path, train):
         train(trainer)
 
 
-@pytest.mark.parametrize("version", ["4.57.1", "5.3.0", "6.0.0.dev0"])
+@pytest.mark.parametrize("version", ["4.56.2", "6.0.0.dev0"])
 def test_an_unsupported_release_is_refused(monkeypatch, version):
     monkeypatch.setattr(sys.modules["transformers"], "__version__", version)
     monkeypatch.delitem(sys.modules, "laststep.transformers")

@@ -156,7 +156,8 @@ class KeepsAFile(transformers.Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint):
         super()._load_optimizer_and_scheduler(checkpoint)
-        HIDDEN["batches"] = int(Path(checkpoint, "batches").read_text())
+        if checkpoint:  # Transformers 4 calls this in a new run too
+            HIDDEN["batches"] = int(Path(checkpoint, "batches").read_text())
 
 
 class KeepsOnlyAFile(KeepsAFile):

@@ -214,7 +214,7 @@ def test_another_epoch_length_is_refused_unless_steps_set_the_end(tmp_path, trai
         ({}, {"data": passages(11)}, "length of train_dataset was 10 and is now 11"),
         ({}, {"train_sampling_strategy": "sequential"}, "the sampler was SeedableRandomSampler"),
         (
-            {"train_sampling_strategy": "group_by_length"},
+            trainers.by_length(),
             {"gradient_accumulation_steps": 1},
             "the sampler's batch size was 4 and is now 2",
         ),

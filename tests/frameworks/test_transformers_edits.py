@@ -143,9 +143,7 @@ def as_first_released(checkpoint):
     return checkpoint
 
 
-@pytest.mark.parametrize(
-    "options", [{"train_sampling_strategy": "group_by_length"}, {"data": Stream, "max_steps": 6}]
-)
+@pytest.mark.parametrize("options", [trainers.by_length(), {"data": Stream, "max_steps": 6}])
 def test_a_checkpoint_of_the_first_release_resumes_exactly(tmp_path, train, options):
     save = as_first_released(train(calm := build(tmp_path, **options)).saves[3])
     for _ in range(2):

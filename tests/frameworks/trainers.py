@@ -1,6 +1,7 @@
 """Tiny Hugging Face Trainers, and a way to run them in a job that saves at every step."""
 
 import contextlib
+import dataclasses
 import os
 import random
 from unittest import mock
@@ -48,6 +49,13 @@ def tokenizer():
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=backend, pad_token="0", mask_token="1"
     )
+
+
+def by_length():
+    """Returns the argument that groups samples by length, whose name depends on the release."""
+    if hasattr(transformers.TrainingArguments, "train_sampling_strategy"):
+        return {"train_sampling_strategy": "group_by_length"}
+    return {"group_by_length": True}
 
 
 def masking(**options):
@@ -101,6 +109,7 @@ def build(
         "save_strategy": "no",
         "use_cpu": True,
         "disable_tqdm": True,
+        "report_to": "none",
     }
     # The first evaluation stays the best, so that early stopping and the best model matter.
     scores = lambda _: {"score": -trainer.state.global_step}  # noqa: E731
@@ -135,15 +144,31 @@ def in_job(job):
         yield
 
 
+class BackgroundJob(SavingJob):
+    """Lets each save but the last go on in the background, though it waits for it."""
+
+    def join(self, state, step=0):
+        save = state.save
+        state.save = lambda each: save(dataclasses.replace(each, blocking=self.done))
+        return super().join(state, step)
+
+    def advance(self):
+        if not self.saves:
+            self._state.prepare()
+        return super().advance()
+
+
 class Jobs:
     """Calling it trains in a new `SavingJob`, which it returns."""
+
+    kind = BackgroundJob
 
     def __init__(self, folder, rank=0, world_size=1):
         self.folder, self._count, self._place = folder, 0, (rank, world_size)
 
     def __call__(self, trainer, resume=None, stop_at=None, **options):
         self._count += 1
-        job = SavingJob(self.folder / f"job-{self._count}", resume, stop_at, *self._place)
+        job = self.kind(self.folder / f"job-{self._count}", resume, stop_at, *self._place)
         with in_job(job):
             laststep.transformers.attach(trainer)
             trainer.train(**options)

@@ -8,12 +8,12 @@ from typing import Any
 
 # The first supported release, and the first one beyond. The extras in pyproject.toml say the same.
 SUPPORTED = {
-    "accelerate": ("1.16", "2"),
+    "accelerate": ("1.12", "2"),
     "jax": ("0.10", "0.11"),
     "lightning": ("2.6", "3"),
     "orbax-checkpoint": ("0.12", "0.13"),
     "pytorch_lightning": ("2.6", "3"),
-    "transformers": ("5.27", "6"),
+    "transformers": ("4.57", "6"),
 }
 
 

@@ -10,6 +10,7 @@ supported releases of `transformers` and `accelerate` are installed.
 # `train()`. That joins the job and counts the steps. It saves and restores through `_checkpoint`
 # (the files), `_data` (the batches) and `_arguments` (edited TrainingArguments). `_subclasses` and
 # `_scalars` find what a subclass of the Trainer adds, and the numbers that a run changes.
+# `_releases` hides how the Trainer's loop differs between releases.
 
 from __future__ import annotations
 

@@ -23,6 +23,7 @@ _TAKE_EFFECT = (
     "max_steps",
     "num_train_epochs",
     "warmup_steps",
+    "warmup_ratio",
     "lr_scheduler_type",
     "lr_scheduler_kwargs",
 )
@@ -42,7 +43,8 @@ def describe(trainer: Any, max_steps: int) -> dict[str, Any]:
     """
     args, state = trainer.args, _transformers.TrainerState()
     state.compute_steps(args, max_steps)  # an interval may be a fraction of max_steps
-    described = {name: getattr(args, name) for name in (*_TAKE_EFFECT, *_REFUSED)}
+    names = filter(vars(args).__contains__, (*_TAKE_EFFECT, *_REFUSED))
+    described = {name: getattr(args, name) for name in names}
     described |= {name: getattr(state, name) for name in _INTERVALS}
     for callback in exportable_callbacks(trainer):
         for name, value in callback.state().get("args", {}).items():

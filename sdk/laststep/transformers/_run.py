@@ -2,7 +2,7 @@
 
 A step is reported to the job, with `job.advance()`, only after its logging, evaluation and save,
 and for an epoch's last step after those of the epoch. A resume from an earlier point would skip
-them. No callback event falls there, so some of this one trainer's methods are wrapped.
+them. No callback event falls there, so the method that runs them is wrapped on this one trainer.
 
 On a resume the callbacks get `on_train_begin` again, and `on_epoch_begin` of an epoch that is under
 way, since they may open files or prepare data there. The checkpoint is loaded after that, so
@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -27,12 +28,15 @@ from laststep.job import join
 from laststep.torch import State, _random
 from laststep.torch._checkpoint.finite import FiniteCheck
 from laststep.torch._parallel.ddp import DdpWrappers
-from laststep.transformers import _arguments
-from laststep.transformers._checkpoint import output_dir, trainer_files, weights
+from laststep.transformers import _arguments, _releases
+from laststep.transformers._checkpoint import adapters, output_dir, trainer_files, weights
 from laststep.transformers._checkpoint.changes import RunChanges, plain_optimizer
+from laststep.transformers._checkpoint.deferred import DeferredFiles, File, hold_back
 from laststep.transformers._checkpoint.param_groups import plain_name
 from laststep.transformers._checkpoint.silence import Silence
+from laststep.transformers._checkpoint.tokenizer import TokenizerFiles
 from laststep.transformers._data.epochs import Epochs
+from laststep.transformers._subclasses import overrides
 from laststep_common.formats.files import TRANSFORMERS_FILE
 
 _transformers = packages.require("transformers")
@@ -56,17 +60,21 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         """What the resumed checkpoint holds beyond the Trainer's files, or nothing in a new run."""
         self._arguments: dict[str, Any] = {}
         self._epochs = Epochs(trainer, self._saved)
+        self._loop = _releases.loop_of(trainer, self)
         self._changes: RunChanges | None = None
         self._best_model = trainers.BestModel()
         self._metrics = trainers.MetricForwarder()
         self._own_saver = trainer_files.own_saver(trainer)  # before `patched` adds ours
         self._silence = Silence()
+        self._deferred = DeferredFiles()
+        self._tokenizer = TokenizerFiles()
         self._replicas = DdpWrappers({})
         self._finite = FiniteCheck()
         self._setup = trainers.Patches()
-        """The patches that last only until the first epoch begins."""
+        """The patches that last only until the first step begins."""
         self._began = time.time()
-        self._between_steps = self._finishing = self._stopped_early = False
+        self._between_steps = self._finishing = self._stopped_early = self._epoch_ends = False
+        self._max_steps = 0
         self.source = output_dir.find_start_folder(requested, self._output)
         """The folder that the Trainer is to resume from, or `None`."""
         step = output_dir.recorded_step(Path(self.source)) if self.source else None
@@ -84,15 +92,14 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         trainer = self._trainer
         with trainers.Patches() as patches, self._setup:
             self._epochs.wrap(patches)
-            patches.wrap(trainer, "_init_training_state", self._init_state)
+            patches.wrap(trainer, "set_initial_training_values", self._note_arguments)
             patches.wrap(trainer.callback_handler, "on_train_begin", self._begin_training)
-            patches.wrap(trainer.callback_handler, "on_epoch_begin", self._begin_epoch)
-            patches.wrap(trainer, "_run_epoch", self._run_epoch)
+            patches.wrap(trainer.callback_handler, "on_epoch_begin", self._epochs.begin)
             patches.wrap(trainer, "_maybe_log_save_evaluate", self._after_log_save_evaluate)
-            patches.wrap(trainer, "_finalize_training", self._finalize)
             patches.wrap(trainer, "_save_checkpoint", self._save_loadably)
             if trainers.in_job():
                 patches.wrap(trainer, "_issue_warnings_after_load", self._check_weights)
+                patches.wrap(trainer, "_load_from_checkpoint", self._load_weights)
             patches.section(trainer, "_evaluate", self.job, "evaluate")
             patches.section(trainer, "_save_checkpoint", self.job, "trainer-save")
             if self._saved:
@@ -102,6 +109,7 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
             if "arguments" in self._saved:
                 # It would make the callbacks anew, with the arguments that they had.
                 self._setup.set(trainer, "_load_callback_state", lambda: None)
+            self._loop.wrap(patches)
             trainer.add_callback(self)
             patches.callback(trainer.remove_callback, self)
             yield
@@ -146,6 +154,18 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
     def _parameters(self) -> list[tuple[str, Any]]:
         return [(plain_name(name), each) for name, each in self._trainer.model.named_parameters()]
 
+    def prepare(self) -> None:
+        """Gets ready what a save needs to hold training up for as short a time as it can."""
+        if self._changes and self._may_defer and self._trainer.args.process_index == 0:
+            self._deferred.reserve(trainer_files.large_tensors(self._trainer))
+            self._tokenizer.read(self._trainer)
+            self._silence.ask_hub(self._trainer.model)
+
+    @property
+    def _may_defer(self) -> bool:
+        """Whether nothing of the script's could read the Trainer's files while they are written."""
+        return self._own_saver is None and not self._trainer.is_fsdp_enabled
+
     def save(self, checkpoint: Checkpoint) -> Future[None]:
         """Writes the Trainer's checkpoint files and this rank's own state, and returns a `Future`.
 
@@ -156,17 +176,35 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
             advice = "a Trainer is saved only between steps: use save_steps, not job.save"
             return _failed(UsageError(advice))
         try:
-            with self._silence.of_save() if checkpoint.frequent else contextlib.nullcontext():
-                trainer_files.write(self._trainer, checkpoint.directory)
+            files = self._write_trainers_files(checkpoint)
         except Exception as error:
             if trainer_files.may_use_collectives(self._trainer):
                 raise
             return _failed(error)
         try:
-            self._finite.mark(checkpoint, self._parameters(), self.optimizers())
-            return self._changes.save(checkpoint, self._write_progress(checkpoint))
+            watched = list(self._finite._watched(self._parameters(), self.optimizers()))
+            write = self._deferred.copy(checkpoint, files, watched)
+            own = self._changes.save(checkpoint, self._write_progress(checkpoint))
+            return self._deferred.start(write, own)
         except Exception as error:
             return _failed(error)
+
+    def _write_trainers_files(self, checkpoint: Checkpoint) -> list[File]:
+        """Has the Trainer write its files, and returns the large ones that are left for later."""
+        trainer, files = self._trainer, []
+        with trainers.Patches() as patches:
+            if checkpoint.frequent:
+                patches.enter_context(self._silence.of_logs())
+            if self._own_saver is None:
+                patches.enter_context(self._silence.of_peft())
+            if self._own_saver is None and checkpoint.reason not in ("final", "stop"):
+                self._tokenizer.stand_in(trainer, patches)
+                if hasattr(type(trainer.model), "create_or_update_model_card"):  # PEFT's
+                    patches.set(trainer.model, "create_or_update_model_card", lambda _: None)
+            if self._may_defer and not checkpoint.blocking:
+                files = hold_back(checkpoint.directory, patches)
+            trainer_files.write(trainer, checkpoint.directory)
+        return files
 
     def _write_progress(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """Writes `trainer_state.json` and the best model into the checkpoint, on rank 0.
@@ -180,10 +218,10 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
             "stopped_early": self._stopped_early,
             "finished": self._finishing,
             "seconds": time.time() - self._began,
-            "unlogged_loss": trainer._tr_loss.item(),
+            "unlogged_loss": self._loop.unlogged_loss().item(),
             "logged_loss": trainer._total_loss_scalar,
             "logged_step": trainer._globalstep_last_logged,
-            "first_step": trainer._initial_global_step,
+            "first_step": getattr(trainer, "_initial_global_step", 0),
             "flos": trainer.current_flos,
             "ddp": self._replicas.describe(),
             "not_finite_at_start": self._finite.describe(),
@@ -226,6 +264,35 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
             trainer_files.restore_output_files(checkpoint.directory, self._output)
         self._trainer.accelerator.wait_for_everyone()
 
+    # What the trainer's loop asks for.
+
+    def find_start(self, guess: _releases.Start) -> _releases.Start:
+        """Applies edited arguments to the `TrainerState`, and returns where training starts.
+
+        If the run has already stopped early or reached `max_steps`, that is past the last epoch.
+        """
+        trainer, saved = self._trainer, self._saved
+        if saved:
+            _arguments.apply_edits(trainer, saved.get("arguments"), self._arguments)
+            self._stopped_early = saved["stopped_early"] or (
+                self.job.done and not saved["finished"]
+            )
+        ranks_before = self.job.checkpoint.world_size if self.job.checkpoint else 0
+        epoch, batches = self._epochs.find_position(
+            guess, knows_generators=self.job.rank < ranks_before
+        )
+        if batches:  # the Trainer would otherwise count the epoch's batches from 0 again
+            self._setup.set(trainer.args, "ignore_data_skip", False)
+        return (self._epochs.count, 0) if self._is_over else (epoch, batches)
+
+    def tracked(self, loader: Any) -> Any:
+        """Returns what an epoch iterates over in place of the training `loader`."""
+        return self._epochs.tracked(loader)
+
+    def start_time(self) -> float:
+        """Returns the time at which the run would have begun, had it never been interrupted."""
+        return self._began
+
     # The trainer's events.
 
     def _begin_training(self, method: Method, args: Any, state: Any, control: Any) -> Any:
@@ -238,14 +305,21 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
                 f"the Trainer went back to step {state.global_step} from {self.job.step}, as "
                 "auto_find_batch_size does when memory runs out: set a batch size that fits"
             )
-        trainer, checkpoint = self._trainer, self.job._loaded
-        self._replicas = DdpWrappers({"model": trainer.model_wrapped})
+        self._replicas = DdpWrappers({"model": self._trainer.model_wrapped})
         self._began = time.time() - self._saved.get("seconds", 0)
-        if not trainers.in_job():
-            return method(args, state, control)
+        start_up = self._start_up if trainers.in_job() else lambda call: call()
+        control = start_up(functools.partial(method, args, state, control))
+        if self._is_over:
+            control.should_training_stop = True
+            self._finish()
+        return control
+
+    def _start_up(self, on_train_begin: Callable[[], Any]) -> Any:
+        """Calls `on_train_begin`, and records or restores the state that a save will hold."""
+        trainer, checkpoint = self._trainer, self.job._loaded
         self._changes = changes = RunChanges(trainer)
         before = weights.fingerprint(trainer) if checkpoint else None
-        control = method(args, state, control)
+        control = on_train_begin()
         changes.after_start_up()
         self._epochs.after_start_up()
         if checkpoint:
@@ -266,21 +340,29 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
             trainer._load_from_checkpoint(self.source)
         if checkpoint.world_size == trainer.args.world_size:
             self._replicas.restore(saved["ddp"], checkpoint.step)
-        trainer._tr_loss += saved["unlogged_loss"]
+        self._loop.unlogged_loss().add_(saved["unlogged_loss"])
         trainer._total_loss_scalar = saved["logged_loss"]
         trainer._globalstep_last_logged = saved["logged_step"]
-        trainer._initial_global_step = saved["first_step"]
+        if hasattr(trainer, "_initial_global_step"):
+            trainer._initial_global_step = saved["first_step"]
         trainer.current_flos = saved["flos"]
         exportable = _arguments.exportable_callbacks(trainer)
         _restore_attributes(exportable, trainer.state.stateful_callbacks)
         changes.load(checkpoint, saved)
         self._epochs.restore_datasets()
         trainer._load_rng_state(self.source)
-        self._stopped_early = saved["stopped_early"] or (self.job.done and not saved["finished"])
+        # Loading a batch has to move the generators on from here.
+        self._setup.set(trainer, "_load_rng_state", lambda _: None)
         self.job._restored()
 
-    def _begin_epoch(self, method: Method, args: Any, state: Any, control: Any) -> Any:
-        return control if self._is_over else self._epochs.begin(method, args, state, control)
+    def on_step_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Gives the Trainer back what was patched for its start-up."""
+        self._setup.close()
+        self._epochs.require_tracked()
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Notes that the logging, evaluation and save that follow are those of an epoch."""
+        self._epoch_ends = True
 
     def on_log(self, args: Any, state: Any, control: Any, logs: Any = None, **_: Any) -> None:
         """Reports the metrics that the Trainer logs to the job, except its timings."""
@@ -293,54 +375,52 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         with weights.under_loadable_names(self._trainer):
             return method(*args, **kwargs)
 
+    def _load_weights(self, method: Method, folder: str, *args: Any, **kwargs: Any) -> None:
+        trainer = self._trainer
+        is_trainers = not (trainer.is_fsdp_enabled or overrides(trainer, "_load_from_checkpoint"))
+        if not (is_trainers and adapters.load(trainer.model, Path(folder))):
+            method(folder, *args, **kwargs)
+
     def _check_weights(self, method: Method, result: Any) -> None:
         folder = self._trainer.state.best_model_checkpoint if self._finishing else self.source
         weights.require_fit(self._trainer.model, result, folder)
         method(result)
 
-    def _init_state(self, method: Method, max_steps: int, *rest: Any) -> tuple[int, int]:
-        """Has the Trainer create or load its `TrainerState`, and applies edited arguments to it.
-
-        It wraps `_init_training_state`, and so returns the epoch to begin in and how many of that
-        epoch's batches are done.
-        """
-        self._arguments = _arguments.describe(self._trainer, max_steps)
-        guess = method(max_steps, *rest)
-        if self._saved:
-            _arguments.apply_edits(self._trainer, self._saved.get("arguments"), self._arguments)
-        ranks_before = self.job.checkpoint.world_size if self.job.checkpoint else 0
-        return self._epochs.find_position(guess, knows_generators=self.job.rank < ranks_before)
+    def _note_arguments(self, method: Method, *args: Any) -> tuple[Any, ...]:
+        """Records the script's arguments, when `set_initial_training_values` finds `max_steps`."""
+        values: tuple[Any, ...] = method(*args)
+        self._max_steps = values[-1]
+        self._arguments = _arguments.describe(self._trainer, self._max_steps)
+        return values
 
     @property
     def _is_over(self) -> bool:
-        state = self._trainer.state
-        return bool(self._stopped_early or state.global_step >= state.max_steps)
-
-    def _run_epoch(self, method: Method, **options: Any) -> None:
-        """Runs one epoch of the Trainer, and then reports the epoch's last step to the job.
-
-        If the run has already stopped early or reached `max_steps`, it stops the Trainer instead.
-        """
-        trainer, state = self._trainer, self._trainer.state
-        self._setup.close()
-        if self._is_over:
-            trainer.control.should_training_stop = True  # it would train a step before it looked
-            return
-        self._epochs.run(method, options)
-        at_limit = state.global_step >= state.max_steps
-        self._stopped_early = trainer.control.should_training_stop and not at_limit
-        self._count_step()
+        at_limit = self._trainer.state.global_step >= self._max_steps
+        return bool(self._stopped_early or at_limit or self._epochs.are_over)
 
     def _after_log_save_evaluate(self, method: Method, *args: Any, **kwargs: Any) -> None:
         """Runs the Trainer's logging, evaluation and save, and then reports the step to the job.
 
-        The last step of an epoch, or of training, is left for `_run_epoch` to report.
+        The last step of an epoch, or of training, is reported after those of the epoch.
         """
         method(*args, **kwargs)
         control = self._trainer.control
         ends = control.should_epoch_stop or control.should_training_stop
-        if not (ends or self._epochs.at_last_step):
+        if self._epoch_ends:
+            self._end_epoch()
+        elif not (ends or self._epochs.at_last_step):
             self._count_step()
+
+    def _end_epoch(self) -> None:
+        """Reports an epoch's last step to the job, and ends the job if no epoch follows."""
+        trainer, self._epoch_ends = self._trainer, False
+        self._setup.close()
+        self._epochs.end()
+        at_limit = trainer.state.global_step >= self._max_steps
+        self._stopped_early = trainer.control.should_training_stop and not at_limit
+        self._count_step()
+        if trainer.control.should_training_stop or self._epochs.are_over:
+            self._finish()
 
     def _count_step(self) -> None:
         """Reports a newly completed step, if there is one, to the job, which may then save.
@@ -354,14 +434,12 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
                 if not self.job.advance():
                     self._trainer.control.should_training_stop = True
 
-    def _finalize(self, method: Method, trial: Any, samples: int, _start: float) -> Any:
-        """Makes the final checkpoint, and then lets the Trainer end its training."""
+    def _finish(self) -> None:
+        """Makes the final checkpoint."""
         # Before the best model is loaded, so that the weights belong with the optimizer's state.
-        self._setup.close()
         self._finishing = True
         with self._saveable():
             self.job.finish()
-        return method(trial, samples, self._began)
 
     @contextlib.contextmanager
     def _saveable(self) -> Iterator[None]:

@@ -14,9 +14,19 @@ import itertools
 import types
 from typing import Any
 
-from laststep._adapters import packages
+from laststep._adapters import packages, trainers
 
 _transformers = packages.require("transformers")
+
+_OVERRIDDEN_BY_TRL = ("_save_checkpoint", "_load_optimizer_and_scheduler")
+"""The methods in which TRL adds a model card, and small files that the main process writes."""
+
+
+def is_trls(trainer: Any, name: str) -> bool:
+    """Returns whether only TRL overrides the Trainer's method `name`, and in a harmless way."""
+    owners = [kind for kind in type(trainer).__mro__ if name in vars(kind)]
+    sources = {trainers.package_of(kind) for kind in owners} - {"transformers"}
+    return name in _OVERRIDDEN_BY_TRL and sources == {"trl"}
 
 
 def overrides(trainer: Any, name: str) -> bool:

@@ -14,7 +14,7 @@ _OWN_LOOP = "or write the loop yourself, with laststep.torch.State and Loader, w
 def require_resumable(trainer: Any) -> None:
     """Raises `UsageError`, with the remedy, for settings that would lose state or hang a save."""
     args = trainer.args
-    if args.enable_jit_checkpoint:
+    if getattr(args, "enable_jit_checkpoint", False):
         raise UsageError(
             "enable_jit_checkpoint saves on SIGTERM with no agreement between ranks, and laststep "
             "does that work instead: remove it from the TrainingArguments"

@@ -33,6 +33,7 @@ _NEVER_ENTERED = (
     *("Trainer", "Strategy", "Accelerator", "AcceleratorState", "GradientState", "PartialState"),
 )
 _PLAIN_BASES = frozenset({"builtins", "abc", "typing"})
+_REPEATED_HOOK = "make_inputs_require_grads"
 _DEEPEST = 12
 _MAX_ELEMENTS = 10_000
 
@@ -98,6 +99,9 @@ class ObjectGraph:
             lasting = key not in module._non_persistent_buffers_set
             (weights if lasting else self.slots)[join(path, key)] = Slot(path, key, buffer)
         hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+        # Transformers adds one more whenever it turns gradient checkpointing on, as TRL does in
+        # each step.
+        hooks = [each for each in hooks if getattr(each, "__name__", "") != _REPEATED_HOOK]
         # The hooks of FSDP and tensor parallelism come and go with the layout.
         if hooks := [each for each in hooks if _package_of(each) != "torch"]:
             # Hooks that a library puts on its own modules are private, like its attributes.

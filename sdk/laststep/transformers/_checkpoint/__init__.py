@@ -3,4 +3,7 @@
 `trainer_files` has the Trainer write its usual files into the job's checkpoint, and `weights` makes
 sure that those load back. `changes` saves what the Trainer's files leave out, with `param_groups`
 for the optimizer's groups. `output_dir` handles the Trainer's own checkpoints.
+
+`deferred`, `tokenizer` and `silence` shorten the time for which a save holds training up. `adapters`
+and `frozen` are for PEFT models.
 """

@@ -26,7 +26,8 @@ from laststep.torch._checkpoint.tensors import is_sharded
 from laststep.torch._state.items import AttributesOf
 from laststep.torch._trainers.framework_files import keeping_dtypes, keys_with_own_dtype
 from laststep.torch._trainers.made_objects import MadeObjects
-from laststep.transformers._checkpoint import trainer_files
+from laststep.transformers._checkpoint import adapters, trainer_files
+from laststep.transformers._checkpoint.frozen import FrozenWeights
 from laststep.transformers._checkpoint.param_groups import ParamGroups, plain_name
 from laststep.transformers._scalars import ScalarAttributes
 from laststep.transformers._subclasses import AddedAttributes
@@ -34,8 +35,8 @@ from laststep.transformers._subclasses import AddedAttributes
 _transformers = packages.require("transformers")
 
 _LARGE_BUFFER_BYTES = 1 << 20
-_PER_PROCESS = ("_original_object_hash",)
-"""Attributes that Transformers computes differently in every process, and so are no edits."""
+_PER_PROCESS = ("_original_object_hash", "hf_quantizer", "mng", "page_mng")
+"""Attributes of Transformers and bitsandbytes that differ in every process, and so are no edits."""
 
 
 def plain_optimizer(optimizer: Any) -> Any:
@@ -91,6 +92,7 @@ class RunChanges:
         model, scheduler = self._trainer.model, self._trainer.lr_scheduler
         self._groups = ParamGroups(model, self._optimizer, scheduler)
         self._hyperparameters = Hyperparameters("optimizer", self._optimizer, [scheduler])
+        self._frozen = FrozenWeights(adapters.base_weights(model, self._optimizer))
 
     def _read_additions(self) -> None:
         for each in self._additions.values():
@@ -139,6 +141,7 @@ class RunChanges:
             "changed_arguments": self._arguments.capture(),
             "changed_configs": self._configs.capture(),
             "own_dtypes": keys_with_own_dtype([self._optimizer]),
+            "frozen": self._frozen.checksums,
             "objects": self._made.describe(),
             "tensors": {name: each.detach() for name, each in self._unsaved_tensors().items()},
             # The Trainer clears only the model's gradients.
@@ -150,6 +153,7 @@ class RunChanges:
     def load(self, checkpoint: Checkpoint, saved: Mapping[str, Any]) -> None:
         """Loads the optimizer and what the Trainer's files leave out, and applies any edits."""
         trainer = self._trainer
+        self._frozen.require_same(saved.get("frozen"), checkpoint)
         if "groups" in saved:
             self._groups.restore(saved["groups"])
         built = [dict(group) for group in self._optimizer.param_groups]
@@ -163,7 +167,7 @@ class RunChanges:
             each.write()
         self._arguments.restore(saved.get("changed_arguments", {}))
         self._configs.restore(saved.get("changed_configs", {}))
-        _fill(self._unsaved_tensors(), saved.get("tensors", {}))
+        _fill(self._frozen.weights | self._unsaved_tensors(), saved.get("tensors", {}))
         for name, gradient in saved.get("gradients", {}).items():
             parameter = self._groups.outside_model[name]
             parameter.grad = None if gradient is None else gradient.to(parameter.device)
@@ -198,21 +202,22 @@ class RunChanges:
         """Returns the parameters and buffers that this rank has to save itself, by name.
 
         They are the trained parameters that the Trainer does not save, such as those outside a PEFT
-        adapter, and the buffers that may differ from rank 0's.
+        adapter, the base model's that the run has changed, and the buffers that may differ from
+        rank 0's.
         """
         model, args = self._trainer.model, self._trainer.args
-        found = dict(self._groups.outside_model)
-        adapters = set(getattr(model, "peft_config", ()))  # of such a model, only they are saved
+        found = self._groups.outside_model | self._frozen.changed()
+        adapter_names = adapters.names_in(model)  # of such a model, only they are saved
         ignored = set(getattr(model, "_keys_to_ignore_on_save", None) or ())
         trained = {id(each) for group in self._optimizer.param_groups for each in group["params"]}
         found |= {
             name: each
             for name, each in self._groups.parameters.items()
             if id(each) in trained
-            if (adapters and adapters.isdisjoint(name.split(".")))
+            if (adapter_names and not adapters.is_saved(name, adapter_names))
             or (name in ignored and not self._trainer.is_fsdp_enabled)
         }
-        if adapters or args.world_size > 1:
+        if adapter_names or args.world_size > 1:
             # Each rank has its own statistics, until DDP's next broadcast if there is one.
             any_size = args.ddp_broadcast_buffers is False or self._trainer.is_fsdp_enabled
             found |= {
@@ -262,13 +267,13 @@ def _script_functions(trainer: Any) -> dict[str, Any]:
 
 
 def _configs(model: Any) -> dict[str, Any]:
-    """Returns the `PreTrainedConfig` objects of the model and its submodules, by attribute path.
+    """Returns the `PretrainedConfig` objects of the model and its submodules, by attribute path.
 
     A config that several modules share appears once.
     """
     found: dict[int, tuple[str, Any]] = {}
     for path, module in model.named_modules():
-        if isinstance(config := vars(module).get("config"), _transformers.PreTrainedConfig):
+        if isinstance(config := vars(module).get("config"), _transformers.PretrainedConfig):
             found.setdefault(id(config), (plain_name(f"{path}.config").lstrip("."), config))
     return dict(found.values())
 

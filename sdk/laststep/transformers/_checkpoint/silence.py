@@ -1,4 +1,4 @@
-"""Keeps a frequent save of the Trainer's files from printing, logging and asking the Hub."""
+"""Keeps the job's saves of the Trainer's files from printing, logging and asking the Hub."""
 
 from __future__ import annotations
 
@@ -26,15 +26,29 @@ class Silence:
         """Whether PEFT saves the embeddings, by the module that asks and the adapter's name."""
 
     @contextlib.contextmanager
-    def of_save(self) -> Iterator[None]:
-        """Hides progress bars and logs below warnings within the block, and spares PEFT the Hub."""
-        set_tqdm_hook = _transformers.utils.logging.set_tqdm_hook
+    def of_logs(self) -> Iterator[None]:
+        """Hides progress bars and logs below warnings within the block."""
         with trainers.Patches() as patches:
-            patches.callback(set_tqdm_hook, set_tqdm_hook(_hidden_bar))
+            # Release 4 has no such hook, and no bar.
+            if set_tqdm_hook := getattr(_transformers.utils.logging, "set_tqdm_hook", None):
+                patches.callback(set_tqdm_hook, set_tqdm_hook(_hidden_bar))
             for logger in map(logging.getLogger, _LOGGERS):
                 if logger.isEnabledFor(logging.INFO):
                     patches.callback(logger.setLevel, logger.level)
                     logger.setLevel(logging.WARNING)
+            yield
+
+    def ask_hub(self, model: Any) -> None:
+        """Lets PEFT ask the Hub now, so that the save for a notice need not wait for that."""
+        module = sys.modules.get(name := _PEFT_MODULES[-1])
+        for adapter in getattr(model, "peft_config", ()) if module else ():
+            method = vars(module)["get_peft_model_state_dict"]
+            self._adapter_weights(name, method, model, adapter_name=adapter)
+
+    @contextlib.contextmanager
+    def of_peft(self) -> Iterator[None]:
+        """Spares PEFT all but its first question to the Hub within the block."""
+        with trainers.Patches() as patches:
             for name in filter(sys.modules.__contains__, _PEFT_MODULES):
                 wrapper = functools.partial(self._adapter_weights, name)
                 patches.wrap(sys.modules[name], "get_peft_model_state_dict", wrapper)

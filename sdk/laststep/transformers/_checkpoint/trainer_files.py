@@ -16,9 +16,10 @@ import torch
 
 from laststep._adapters import packages, trainers
 from laststep.torch import _random
+from laststep.torch._changes.object_graph import tensors_in
 from laststep.torch._trainers.framework_files import save_only_data
-from laststep.transformers._checkpoint import weights
-from laststep.transformers._subclasses import overrides
+from laststep.transformers._checkpoint import adapters, weights
+from laststep.transformers._subclasses import is_trls, overrides
 
 _transformers = packages.require("transformers")
 
@@ -31,13 +32,13 @@ _OUTPUT_FILES_FOLDER = "output_dir"
 def has_own_files(trainer: Any) -> bool:
     """Returns whether a subclass overrides a method that writes or reads a checkpoint's files."""
     loaders = ("_load_from_checkpoint", "_load_optimizer_and_scheduler", "_load_rng_state")
-    return any(overrides(trainer, name) for name in (*_SAVERS, *loaders))
+    return any(_is_scripts(trainer, name) for name in (*_SAVERS, *loaders))
 
 
 def own_saver(trainer: Any) -> Any:
     """Returns a method for saving that the script has overridden or replaced, or `None`."""
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-    methods = [getattr(trainer, name) for name in _SAVERS]
+    methods = [getattr(trainer, name) for name in _SAVERS if not is_trls(trainer, name)]
     methods += [model.save_pretrained] if hasattr(model, "save_pretrained") else []
     own = (each for each in methods if trainers.package_of(each) not in ("transformers", "peft"))
     return next(own, None)
@@ -49,8 +50,9 @@ def may_use_collectives(trainer: Any) -> bool:
     It may under FSDP or XLA, or if a subclass overrides a save method. A rank that fails during
     such a write may leave the others waiting.
     """
-    overridden = any(overrides(trainer, name) for name in _SAVERS)
-    is_sharded = trainer.is_fsdp_enabled or trainer.is_distributed_loading_by_transformers
+    overridden = any(_is_scripts(trainer, name) for name in _SAVERS)
+    was_loaded_sharded = getattr(trainer, "is_distributed_loading_by_transformers", False)
+    is_sharded = trainer.is_fsdp_enabled or was_loaded_sharded
     is_collective = is_sharded or _transformers.utils.is_torch_xla_available()
     return trainer.args.world_size > 1 and bool(is_collective or overridden)
 
@@ -64,7 +66,6 @@ def write(trainer: Any, folder: Path) -> None:
     with trainers.Patches() as patches, weights.under_loadable_names(trainer):
         patches.callback(_random.restore, generators)
         patches.set(trainer.args, "save_on_each_node", False)  # all nodes share this folder
-        patches.set(trainer.state, "log_history", plain_history(trainer.state))
         save_only_data(trainer.lr_scheduler, patches)
         if not overrides(trainer, "_save"):
             patches.wrap(trainer, "_save", functools.partial(weights.save_any_module, trainer))
@@ -76,6 +77,14 @@ def write(trainer: Any, folder: Path) -> None:
                 _random.restore(generators)
                 options = {"_internal_call": True} if name == "save_model" else {}
                 getattr(trainer, name)(str(folder), **options)
+
+
+def large_tensors(trainer: Any) -> list[torch.Tensor]:
+    """Returns the weights and the optimizer state that the Trainer's files will hold."""
+    model, names = trainer.model, adapters.names_in(trainer.model)
+    named = (*model.named_parameters(), *model.named_buffers())
+    saved = [each for name, each in named if not names or adapters.is_saved(name, names)]
+    return [*saved, *tensors_in(list(getattr(trainer.optimizer, "state", {}).values()))]
 
 
 def plain_history(state: Any) -> Any:
@@ -114,6 +123,11 @@ def restore_output_files(folder: Path, output: Path) -> None:
         )
 
 
+def _is_scripts(trainer: Any, name: str) -> bool:
+    """Returns whether a subclass overrides the method `name` in a way that is not known."""
+    return overrides(trainer, name) and not is_trls(trainer, name)
+
+
 def _write_as_subclass(trainer: Any, folder: Path) -> set[str]:
     """Has a Trainer subclass's own `_save_checkpoint` write into `folder`.
 
@@ -143,6 +157,11 @@ def _write_as_subclass(trainer: Any, folder: Path) -> set[str]:
         state = copy.copy(trainer.state)
         state.stateful_callbacks = copy.deepcopy(state.stateful_callbacks)
         patches.set(trainer, "state", state)
+        if is_trls(trainer, "_save_checkpoint"):
+            patches.set(trainer, "create_model_card", lambda *_, **__: None)
+            patches.set(state, "save_to_json", lambda _: None)  # the job's save writes it anyway
+        else:
+            state.log_history = plain_history(state)
         patches.set(trainer, "store_flos", lambda: None)
         for name in _PARTS:
             patches.wrap(trainer, name, functools.partial(record_call, name))

@@ -12,6 +12,7 @@ import torch
 from laststep._adapters import packages, trainers
 from laststep.errors import UsageError
 from laststep.torch._changes.digests import digest
+from laststep.transformers._releases import IS_RELEASE_4
 
 _transformers = packages.require("transformers")
 
@@ -22,7 +23,9 @@ def under_loadable_names(trainer: Any) -> Iterator[None]:
     # By default, some models are saved under legacy names that the Trainer does not load.
     model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
     with trainers.Patches() as patches:
-        if isinstance(model, _transformers.PreTrainedModel):
+        if isinstance(model, _transformers.PreTrainedModel) and IS_RELEASE_4:
+            patches.set(model, "_checkpoint_conversion_mapping", {})
+        elif isinstance(model, _transformers.PreTrainedModel):
             save = functools.partial(model.save_pretrained, save_original_format=False)
             patches.set(model, "save_pretrained", save)
         yield

@@ -15,7 +15,6 @@ from laststep.torch._trainers.tracked_loader import TrackedLoader
 from laststep.transformers import _arguments
 from laststep.transformers._data.position import Batching, Position, carry_over
 from laststep.transformers._data.training_data import TrainingData, track
-from laststep.transformers._subclasses import overrides
 
 Method = Callable[..., Any]
 
@@ -32,6 +31,8 @@ class Epochs:
         self._data: TrainingData | None = None
         self._evaluations: dict[str, TrackedLoader] = {}
         self._number = self._first_step = self._steps_per_epoch = 0
+        self.count = 0
+        """The number of epochs after which the Trainer's loop ends."""
         self._generators: Mapping[str, Any] = {}
         """The states of the global generators when the epoch began."""
         self._beginning: Mapping[str, Any] | None = None
@@ -65,6 +66,15 @@ class Epochs:
         """Returns whether the current epoch has had all its steps."""
         steps = self._trainer.state.global_step - self._first_step
         return bool(steps >= self._steps_per_epoch)
+
+    @property
+    def are_over(self) -> bool:
+        """Returns whether the last epoch has ended."""
+        return self._number >= self.count
+
+    def tracked(self, loader: Any) -> Any:
+        """Returns the proxy that follows the training `loader`, or else `loader` itself."""
+        return self._data if self._data and loader is self._data.prepared else loader
 
     def find_position(self, guess: tuple[int, int], knows_generators: bool) -> tuple[int, int]:
         """Returns the epoch in which training starts, and how many of its batches are done.
@@ -103,14 +113,17 @@ class Epochs:
         It does nothing for an epoch that is resumed in the middle, where `repeat_beginning` has
         made the call already.
         """
-        if self.under_way and self._beginning:
-            return control
-        self._beginning = {
-            "epoch": state.epoch,
-            "step": state.global_step,
-            "random": _random.capture(),
-        }
-        return method(args, state, control)
+        if not (self.under_way and self._beginning):
+            self._beginning = {
+                "epoch": state.epoch,
+                "step": state.global_step,
+                "random": _random.capture(),
+            }
+            control = method(args, state, control)
+        if not self.under_way:
+            self._begin(self._number)
+        self.under_way = True
+        return control
 
     def after_start_up(self) -> None:
         """Records the dataset's and collator's attributes once `on_train_begin` has run.
@@ -137,39 +150,21 @@ class Epochs:
             control = copy.copy(self._trainer.control)
             type(handler).on_epoch_begin(handler, self._trainer.args, state, control)
 
-    def run(self, method: Method, options: dict[str, Any]) -> None:
-        """Calls the Trainer's `_run_epoch`, and moves on to the next epoch if it has ended."""
-        trainer, state = self._trainer, self._trainer.state
-        if not self.under_way:
-            self._begin(options["epoch"])
-        self.under_way = True
-        with trainers.Patches() as patches:
-            if self._data and options["train_dataloader"] is not self._data.prepared:
-                self._stop_tracking(
-                    "the Trainer trains on another loader than get_train_dataloader()'s"
-                )
-            if self._data:
-                options["train_dataloader"] = self._data
-                patches.set(trainer, "get_resumed_dataloader", lambda loader, _: loader)
-            if self._saved:
-                # They are restored already, and loading a batch has to move them on.
-                patches.set(trainer, "_load_rng_state", lambda _: None)
-            method(**options)
+    def end(self) -> None:
+        """Moves on to the next epoch, unless `max_steps` has ended training within this one."""
+        state = self._trainer.state
         # A stream's "epoch" is as long as the run, so reaching its last step ends nothing.
         if state.global_step < state.max_steps or (self._has_length and self.at_last_step):
             self._begin(self._number + 1)
 
-    def _stop_tracking(self, reason: str) -> None:
-        """Gives up tracking the position in the training data, which is an error inside a job.
-
-        There it raises `UsageError`, whose message begins with `reason`.
-        """
-        if trainers.in_job():
+    def require_tracked(self) -> None:
+        """Raises `UsageError` if the step that is beginning has not used the tracked loader."""
+        if self._data and not self._data.position.taken:
             raise UsageError(
-                f"{reason}, so a resume would lose its position in the data: have "
-                "get_train_dataloader() return the loader that is trained on"
+                "the Trainer trains on another loader than get_train_dataloader()'s, so a resume "
+                "would lose its position in the data: have get_train_dataloader() return the "
+                "loader that is trained on"
             )
-        self._close()
 
     def _begin(self, number: int) -> None:
         """Records that epoch `number` starts at the current step."""
@@ -205,18 +200,16 @@ class Epochs:
             )
         findings.note_edit("ignore_data_skip", f"{change}, so the epoch begins again")
 
-    def _measure_epoch(self, method: Method, args: Any, loader: Any) -> tuple[Any, ...]:
+    def _measure_epoch(self, method: Method, args: Any, loader: Any, *more: Any) -> tuple[Any, ...]:
         """Starts tracking the training loader, when the Trainer computes the steps in an epoch.
 
         It wraps `set_initial_training_values`. Raises `UsageError` if an epoch's length has changed
         since the checkpoint and `num_train_epochs` decides when the run ends.
         """
-        epochs, self._steps_per_epoch, *rest = method(args, loader)
+        epochs, self._steps_per_epoch, *rest = method(args, loader, *more)
         self._has_length = epochs != sys.maxsize
         self._close()
-        # Outside a job there is no resume to prepare for, so the script's own ways may stay.
-        skips_itself = overrides(self._trainer, "get_resumed_dataloader")
-        if trainers.in_job() or (getattr(loader, "in_order", True) and not skips_itself):
+        if trainers.in_job():
             self._data = TrainingData(loader, self._trainer)
         if args.ignore_data_skip and trainers.in_job() and not (self._has_length or self._saved):
             raise UsageError(
@@ -235,6 +228,7 @@ class Epochs:
             self._length_changed = True
         if self._has_length and self._length_changed and args.max_steps > 0:
             epochs += self._saved["epoch"]["number"] + 1  # max_steps ends the run, as it should
+        self.count = epochs
         return epochs, self._steps_per_epoch, *rest
 
     def _make_loader(self, method: Method, *args: Any, **kwargs: Any) -> Any:
