@@ -6,6 +6,7 @@ import sys
 
 NAMES = (
     "checkpoint",
+    "dcp",
     "upload",
     "peers",
     "advance",

@@ -143,7 +143,8 @@ class State(Protocol):
     inheriting from this class. Both methods are called on every rank, on the training thread.
 
     If the object also has a `prepare()` method, that is called after `join` and again after the
-    first step, to get buffers ready before a save needs them.
+    first step, to get buffers ready before a save needs them. With `checkpoint.initWeightsOnly` it
+    needs a `load_weights(checkpoint)` method, which is called for the source in place of `load`.
 
     Example:
         ```python

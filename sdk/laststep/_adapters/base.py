@@ -7,6 +7,9 @@ from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any
 
+from laststep.checkpoint import Checkpoint
+from laststep.errors import UsageError
+
 Fetch = Callable[[Collection[str]], Path]
 """A function that waits until groups of a checkpoint's files are verified, and returns its folder.
 
@@ -60,6 +63,13 @@ class Adapter:
         """
         return False
 
+    def load_weights(self, checkpoint: Checkpoint) -> None:
+        """Loads only the model's weights from another run, for `checkpoint.initWeightsOnly`.
+
+        The job calls this in place of `load`, and then starts as it does with no checkpoint.
+        """
+        raise cannot_load_weights(self)
+
     def on_loop_start(self) -> None:
         """Finishes a resume when the script reaches its training loop.
 
@@ -95,6 +105,15 @@ class Adapter:
     def modules(self) -> Sequence[Any]:
         """Returns the PyTorch modules that are being trained."""
         return ()
+
+
+def cannot_load_weights(state: object) -> UsageError:
+    """Returns the error for a state that `checkpoint.initWeightsOnly` cannot be used with."""
+    return UsageError(
+        f"checkpoint.initWeightsOnly is set, but {type(state).__name__} cannot load the weights "
+        "alone: give it a method load_weights(checkpoint), or remove checkpoint.initFrom and load "
+        "the weights in the script before it joins"
+    )
 
 
 def jax_tree(state: object) -> Any:

@@ -8,7 +8,7 @@ import logging
 import os
 from pathlib import Path
 
-from laststep._adapters.base import Adapter
+from laststep._adapters.base import Adapter, cannot_load_weights
 from laststep._loop.sequences import Sequences
 from laststep._runtime.rank_io import Refusal, SaveRequest, Skip
 from laststep._runtime.session import RankSession
@@ -89,6 +89,9 @@ class Checkpointer:
         if not (resume and stored):
             return None
         checkpoint = self._as_supplied(resume)
+        if resume.weights_only:
+            self._load_weights(checkpoint)
+            return None
         if memory := checkpoint.memory:
             checkpoint = self._at_usual_path(checkpoint)
         self.loaded = checkpoint
@@ -104,6 +107,12 @@ class Checkpointer:
         if not resume.root:
             tier.resumed(checkpoint)
         return stored if on_volume else checkpoint
+
+    def _load_weights(self, checkpoint: Checkpoint) -> None:
+        if not (load_weights := getattr(self._state, "load_weights", None)):
+            raise cannot_load_weights(self._state)
+        with self._rank.activity("restore"), self._session.time_breakdown.pause("restore"):
+            load_weights(checkpoint)
 
     def prepare(self) -> None:
         """Lets the state get its buffers ready for a save, if the job keeps checkpoints."""
@@ -209,9 +218,14 @@ class Checkpointer:
         if committed is None or orders.directory is None:
             return None
         directory = orders.resume_directory if committed.root else None
+        url = f"{committed.root or orders.url}/{committed.name}"
+        folder = Path(directory or orders.directory, committed.name)
+        if committed.is_plain and committed.root:
+            url = committed.root
+            folder = Path(url) if directory == url else folder
         return Checkpoint(
-            directory=Path(directory or orders.directory, committed.name),
-            url=f"{committed.root or orders.url}/{committed.name}",
+            directory=folder,
+            url=url,
             step=committed.step,
             reason=committed.reason,
             uuid=committed.uuid,

@@ -66,7 +66,7 @@ class State(Adapter):
         self, state_dict: MutableMapping[str, Any], *, model: Any = None, process_group: Any = None
     ) -> None:
         self._state_dict, self._group = state_dict, process_group
-        self._model = state_dict.get("model") if model is None else model
+        self._model: Any = state_dict.get("model") if model is None else model
         self._writer, self._generators = Writer(), GlobalGenerators()
         self._plan: Plan | None = None
         self._peers: Peers | None = None
@@ -203,7 +203,7 @@ class State(Adapter):
                 "checkpoint.initWeightsOnly needs to know the model: pass model= to "
                 "laststep.dcp.State"
             )
-        weights.load_into(checkpoint, "model", self._model)
+        weights.load_models(checkpoint, {"model": self._model})
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -16,11 +16,14 @@ from laststep.torch._changes.object_graph import unwrap
 _WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module)\.")
 
 
-def find_keys(name: str, keys: Collection[str], saved: Collection[str]) -> dict[str, str] | None:
+def find_keys(
+    name: str, keys: Collection[str], saved: Collection[str], by_name: bool = False
+) -> dict[str, str] | None:
     """Returns the saved key for each key of the model `name`, or `None` if no one model fits.
 
     The saved keys may have any common prefix, as in `app.model.`. Of several that fit, such as a
     model and its moving average, the one that ends in `name` is taken, or else the empty one.
+    With `by_name`, only a prefix that ends in `name` counts.
     """
     plain = {_WRAPPERS.sub("", key): key for key in saved}
     wanted = {key: _WRAPPERS.sub("", key) for key in keys}
@@ -28,27 +31,43 @@ def find_keys(name: str, keys: Collection[str], saved: Collection[str]) -> dict[
     prefixes = [key.removesuffix(first) for key in plain if f".{key}".endswith(f".{first}")]
     fitting = [each for each in prefixes if all(each + key in plain for key in wanted.values())]
     named = [each for each in fitting if f".{each}".endswith(f".{name}.")]
-    chosen = named or [each for each in fitting if not each] or fitting
+    chosen = named if named or by_name else [each for each in fitting if not each] or fitting
     if len(chosen) != 1:
         return None
     return {key: plain[chosen[0] + bare] for key, bare in wanted.items()}
 
 
-def load_into(checkpoint: Checkpoint, name: str, model: Any) -> None:
-    """Loads the weights of the model `name`, which has `state_dict` and `load_state_dict`.
+def load_models(checkpoint: Checkpoint, models: Mapping[str, Any]) -> list[str]:
+    """Loads the weights of those `models` that the checkpoint has, and returns their names.
 
-    Raises `ValueError` if the checkpoint does not hold exactly one model with these keys.
+    A model is a module, or any object with `state_dict` and `load_state_dict`. No collective is
+    added to theirs. Raises `ValueError` if the checkpoint has none of them.
     """
-    model = unwrap(model) if isinstance(model, torch.nn.Module) else model
-    state = model.state_dict()
-    tensors = {key: each for key, each in state.items() if isinstance(each, torch.Tensor)}
-    reader = StorageReader(checkpoint)
+    reader, loaded = StorageReader(checkpoint), []
     saved = reader.read_metadata().state_dict_metadata
-    if (keys := find_keys(name, tensors, saved)) is None:
-        raise ValueError(
-            f"{checkpoint.url} holds no weights, or several sets of them, with the keys of {name}, "
-            f"which are {summarize(list(tensors))}. Its own keys are {summarize(list(saved))}. "
-            "Build the model as the source did, and give it the name that it has there"
-        )
-    load_alone({keys[key]: each for key, each in tensors.items()}, reader)
-    model.load_state_dict(state)  # which copies nothing, but runs the model's own loading code
+    for name, wrapped in models.items():
+        model = unwrap(wrapped) if isinstance(wrapped, torch.nn.Module) else wrapped
+        state = model.state_dict()
+        tensors = {key: each for key, each in state.items() if isinstance(each, torch.Tensor)}
+        # Among several models, only its name tells a new head from a layer with the same keys.
+        keys = find_keys(name, tensors, saved, by_name=len(models) > 1 and name != "model")
+        if keys is None and name == "model":
+            raise _no_fit(checkpoint, name, tensors, saved)
+        if keys is not None:
+            load_alone({keys[key]: each for key, each in tensors.items()}, reader)
+            model.load_state_dict(state)  # copies nothing, but runs the model's own loading code
+            loaded.append(name)
+    if not loaded:
+        raise _no_fit(checkpoint, " or ".join(models), (), saved)
+    return loaded
+
+
+def _no_fit(
+    checkpoint: Checkpoint, name: str, keys: Collection[str], saved: Collection[str]
+) -> ValueError:
+    own = f", such as {summarize(list(keys))}" if keys else ""
+    return ValueError(
+        f"{checkpoint.url} holds no set of weights, or several, with all keys of {name}{own}. Its "
+        f"keys are {summarize(list(saved))}. Build the model as that run did, and give it the name "
+        "that it has there"
+    )

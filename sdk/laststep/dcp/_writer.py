@@ -212,7 +212,8 @@ def directory_of(location: Location) -> Path:
 
 def start_share(writer: Writer, checkpoint: Checkpoint, pieces: Sequence[Piece]) -> Future[None]:
     """Saves this rank's pieces as `Writer.save` does, with a `state.json` that has no items."""
-    index = {"format": FORMAT, "version": VERSION, "world_size": checkpoint.world_size, "items": {}}
+    index = {"format": FORMAT, "version": VERSION, "world_size": checkpoint.world_size}
+    index |= {"items": {}, "dcp": True}
     return writer.save(checkpoint, index, [piece for piece in pieces if piece.box.count])
 
 

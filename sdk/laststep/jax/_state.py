@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,9 @@ import orbax.checkpoint as ocp  # type: ignore[import-untyped]
 
 from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
-from laststep.jax import _rank_files
+from laststep.jax import _rank_files, _weights
 from laststep.jax._background import in_background
-from laststep.jax._tree import finite
+from laststep.jax._tree import finite, forms
 from laststep.jax._tree import leaves as _leaves
 from laststep.jax._tree.leaves import Address, name_of
 from laststep.jax._tree_state import TreeState
@@ -41,6 +41,9 @@ class State(TreeState):
     Args:
         tree: The training state as the script builds it for step 0. Each leaf must be a JAX array,
             a random key, a NumPy array of numbers, a number, a string or bytes.
+        weights: The paths of the subtrees that `checkpoint.initWeightsOnly` loads, with slashes
+            between their keys. By default that is the outermost `params` or `model`, with any
+            `batch_stats` beside it.
 
     Attributes:
         value: The current pytree.
@@ -60,10 +63,11 @@ class State(TreeState):
     # A save to memory is never in a shared directory, so several processes write it without Orbax.
     allows_frequent_saves = frequent_saves_need_no_sharing = saves_alone = True
 
-    def __init__(self, tree: Any) -> None:
+    def __init__(self, tree: Any, *, weights: Sequence[str] | None = None) -> None:
         _leaves.require_data(tree)
         super().__init__(tree)
         self._memory: Path | None = None
+        self._weights = [weights] if isinstance(weights, str) else weights
 
     def use_memory_tier(self, folder: Path) -> None:
         """Has the size of each save announced in the memory tier, whose root is `folder`."""
@@ -188,13 +192,53 @@ class State(TreeState):
             jax.tree.unflatten(structure, [values[name] for name in names.values()]), load
         )
 
+    def load_weights(self, checkpoint: Checkpoint) -> None:
+        """Replaces only the weights in `value`, for `checkpoint.initWeightsOnly`.
+
+        The job calls this method. Each weight keeps the type and sharding that it was built with.
+
+        Args:
+            checkpoint: A checkpoint of another run's `State`, with the weights at the same paths.
+
+        Raises:
+            UsageError: It is not clear which leaves are the weights, or they do not fit.
+        """
+        reader = _rank_files.Reader(checkpoint, _rank_files.INDEX)
+        leaves = _leaves.addressed(self._value)
+        addresses = {name_of(address): address for address in leaves}
+        old = {name: leaves[addresses[name]] for name in _weights.select(addresses, self._weights)}
+        if lines := _weights.misfits(
+            {n: _leaves.describe(x) for n, x in old.items()}, reader.entries
+        ):
+            raise UsageError(
+                f"the weights at {checkpoint.url} do not fit the tree. Build them as that run did, "
+                "and leave new parts out of the State's weights=:\n"
+                + "\n".join(lines[: _leaves.MAX_LISTED])
+            )
+        # With no saved entry, the target is the form in which the script has built the leaf.
+        targets = {n: forms.target_for(x, None, _leaves.describe(x), False) for n, x in old.items()}
+        in_orbax = [name for name in old if reader.entries[name].get("where") == "orbax"]
+        shardings = {addresses[name]: targets[name].sharding for name in in_orbax}
+        values = self._from_orbax(checkpoint, shardings, is_partial=True)
+        for name, target in targets.items():
+            value = (
+                values.pop(name) if name in values else _from_ranks(reader, name, target.sharding)
+            )
+            if target.kind != "plain":
+                value = value.astype(_leaves.data_of(old[name]).dtype)
+            leaves[addresses[name]] = forms.in_form(value, target)
+        self._value = jax.tree.unflatten(jax.tree.structure(self._value), leaves.values())
+        self._must_be_read = self._joined
+        if self._first_step:
+            self._first_step.begin_from(self._value)
+
     def _from_orbax(
-        self, checkpoint: Checkpoint, shardings: Mapping[Address, Any]
+        self, checkpoint: Checkpoint, shardings: Mapping[Address, Any], is_partial: bool = False
     ) -> dict[str, Any]:
         """Reads arrays from the checkpoint's Orbax folder, and returns them by leaf name.
 
         `shardings` has the path of each leaf to read, with the sharding to give it, or with `None`
-        to get a NumPy array.
+        to get a NumPy array. `is_partial` says that the folder may hold other leaves too.
         """
         if not shardings:
             return {}
@@ -203,7 +247,10 @@ class State(TreeState):
             address: to_host if sharding is None else ocp.ArrayRestoreArgs(sharding=sharding)
             for address, sharding in shardings.items()
         }
-        arguments = ocp.args.PyTreeRestore(restore_args=_nested(how))
+        partial = {"item": _nested(dict.fromkeys(how, 0)), "partial_restore": True}
+        arguments = ocp.args.PyTreeRestore(
+            restore_args=_nested(how), **partial if is_partial else {}
+        )
         tree = self._checkpointer.restore(checkpoint.directory / ORBAX_FOLDER, args=arguments)
         return _leaves.named(tree)
 

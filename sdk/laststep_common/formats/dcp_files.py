@@ -87,6 +87,11 @@ class Contents:
         return cls(document["world_size"], entries, *rest)
 
 
+def is_dcp(directory: Path) -> bool:
+    """Returns whether a folder holds a DCP checkpoint, in DCP's own format or in this one."""
+    return any((directory / name).exists() for name in (CONTENTS, PLAIN_METADATA))
+
+
 def chunk_name(key: str, offsets: Iterable[int]) -> str:
     """Returns the name of a chunk in a safetensors file, which may hold several of one tensor."""
     return f"{key}@{','.join(map(str, offsets))}"

@@ -267,6 +267,10 @@ class Committed:
     metrics: dict[str, float] = field(default_factory=dict)
     train_state: dict[str, int | float | bool] = field(default_factory=dict)
     not_finite: str | None = None
+    weights_only: bool = False
+    """Whether only the model's weights are loaded, and the run starts at step 0."""
+    is_plain: bool = False
+    """Whether `root` is itself a DCP folder. `name` then only names a pod's download of it."""
 
 
 @dataclass(frozen=True)

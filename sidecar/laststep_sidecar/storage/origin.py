@@ -54,6 +54,7 @@ class Origin(BaseModel):
     There are none unless the attempt resumed a save that was not durable yet.
     """
     init_from: str | None = None
+    init_weights_only: bool = False
     rollback: Rollback | None = None
     """The last rollback that had been made in the checkpoint path."""
 

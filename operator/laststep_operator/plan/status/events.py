@@ -97,6 +97,8 @@ def _of_attempt(
             else ""
         )
         message = f"Attempt {number} resumes from step {checkpoint_state.resume.step}{earlier}"
+        if resume and resume.weights_only:
+            message = f"Attempt {number} starts at step 0, with the weights from {resume.root}"
         source = ", which the pods hold" if resumes_protected else ""
         yield Event(f"resumed/{token}", "Resumed", message + source)
     for commit in training.inherited_commits(snapshot)[-MAX_INHERITED_EVENTS:]:

@@ -48,20 +48,25 @@ class Candidate:
 
 
 def continues(
-    candidate: Candidate, newest: Commit | None, rollback: Rollback | None, init_from: str | None
+    candidate: Candidate,
+    newest: Commit | None,
+    rollback: Rollback | None,
+    init_from: str | None,
+    weights_only: bool = False,
 ) -> bool:
     """Returns whether an uncommitted save follows on from the run's `newest` checkpoint.
 
     It does if its attempt made `newest` earlier, or resumed it or a save that follows from it, and
     no rollback has happened since. `rollback` is the path's last rollback. If there is no
     checkpoint, the attempt must have begun the run with the job's present `checkpoint.initFrom`,
-    which is `init_from`.
+    which is `init_from`, and with its `checkpoint.initWeightsOnly`, which is `weights_only`.
     """
     origin = candidate.origin
     if origin.rollback != rollback:
         return False
     if newest is None:
-        return origin.parent is None and origin.init_from == init_from
+        is_same_start = (origin.init_from, origin.init_weights_only) == (init_from, weights_only)
+        return origin.parent is None and is_same_start
     if origin.sequence_of(candidate.save) <= newest.sequence:
         return False
     lineage = origin.lineage(candidate.save)
@@ -82,8 +87,8 @@ def choose(
     several attempts have such saves, only the latest attempt's newest is picked, with those that
     lead to it. Of the saves that share a place in the run, as frequent ones do, at most one does.
     """
-    init_from = attempt.policy.init_from
-    fit = [each for each in candidates if continues(each, newest, rollback, init_from)]
+    start = attempt.policy.init_from, attempt.policy.init_weights_only
+    fit = [each for each in candidates if continues(each, newest, rollback, *start)]
 
     def recency(each: Candidate) -> tuple[bool, int, int, int, bool]:
         # A job that was deleted and created again counts its attempts from the start.

@@ -30,6 +30,7 @@ def origin_of(attempt: Attempt, state: CheckpointState) -> Origin:
         first_sequence=state.first_sequence,
         parent=resume.name if resume and not resume.root else None,
         init_from=attempt.policy.init_from,
+        init_weights_only=attempt.policy.init_weights_only,
         rollback=state.rollback,
     )
 

@@ -23,6 +23,7 @@ from laststep_sidecar.coordinator.checkpoints.shared import (
     none_loads_message,
 )
 from laststep_sidecar.stopwatch import Stopwatch
+from laststep_sidecar.storage import plain_dcp
 from laststep_sidecar.storage.manifest import split_location
 from laststep_sidecar.storage.origin import MAX_ANCESTORS
 from laststep_sidecar.storage.repository import Damage, Repository, Unusable
@@ -86,7 +87,7 @@ class Resumer:
             return
         if not (history or state.set_aside or attempt.must_resume):
             if attempt.policy.init_from:
-                await self._pick_init_from(state, attempt.policy.init_from)
+                await self._pick_init_from(attempt, state, attempt.policy.init_from)
             else:  # the pods have not been able to complete the run's only save
                 origin = origin_of(attempt, state).model_dump_json()
                 await context.amend(state, ready=True, origin=origin).commit(context.store)
@@ -186,23 +187,31 @@ class Resumer:
         )
         await ready.commit(context.store)
 
-    async def _pick_init_from(self, state: CheckpointState, source: str) -> None:
+    async def _pick_init_from(self, attempt: Attempt, state: CheckpointState, source: str) -> None:
         """Asks the workers to verify the checkpoint of `checkpoint.initFrom`, for a new run."""
         context = self._context
-        root, name = split_location(source)
         try:
-            repository = context.open_repository(root)
-            commit = (await repository.scan()).choose(name)
-            manifest = await repository.manifest(commit.name, commit.manifest_checksum)
+            resume, request = await self._find_source(attempt, source)
         except (Damage, Unusable, FileNotFoundError, NotADirectoryError) as error:
             changes: dict[str, object] = {"fatal": _cannot_start(source, error)}
         else:
-            changes = {
-                "resume": replace(manifest.for_ranks(commit.name), root=root, end=None, stop=None),
-                "inspection": verification.resume_request(commit, root),
-            }
+            if attempt.policy.init_weights_only:
+                resume = replace(resume, step=0, metrics={}, train_state={}, weights_only=True)
+            changes = {"resume": resume, "inspection": request}
         if context.is_current(state):
             await context.amend(state, **changes).commit(context.store)
+
+    async def _find_source(self, attempt: Attempt, source: str) -> tuple[Committed, VerifyRequest]:
+        """Returns the checkpoint that `checkpoint.initFrom` names, and the request to verify it."""
+        root, name = split_location(source)
+        repository = self._context.open_repository(root)
+        if name is None and await plain_dcp.is_folder(repository):
+            resume = plain_dcp.describe(root, attempt.world_size, attempt.policy.init_weights_only)
+            return resume, verification.download_request(resume.name, root)
+        commit = (await repository.scan()).choose(name)
+        manifest = await repository.manifest(commit.name, commit.manifest_checksum)
+        resume = replace(manifest.for_ranks(commit.name), root=root, end=None, stop=None)
+        return resume, verification.resume_request(commit, root)
 
     async def _check_results(
         self,

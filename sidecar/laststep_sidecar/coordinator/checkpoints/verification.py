@@ -36,6 +36,11 @@ def resume_request(commit: Commit, root: str | None = None) -> VerifyRequest:
     )
 
 
+def download_request(name: str, location: str) -> VerifyRequest:
+    """Returns a request to fetch the DCP folder at `location` as `name`, if it is in a bucket."""
+    return VerifyRequest(name, "", verify=True, checksummed=True, root=location, is_plain=True)
+
+
 def gather_request(name: str) -> VerifyRequest:
     """Returns a request to gather and verify a save that is only in pods, for a resume."""
     return VerifyRequest(name, "", verify=True, checksummed=True, in_pods=True)

@@ -85,6 +85,8 @@ class VerifyRequest:
     """The path that holds the checkpoint, if that is not the job's own path."""
     in_pods: bool = False
     """Whether the checkpoint is not durable yet, so that only the `Catalog` says where it is."""
+    is_plain: bool = False
+    """Whether `root` is itself a DCP folder, which has no manifest and no checksums."""
 
     @property
     def is_audit(self) -> bool:

@@ -61,6 +61,8 @@ class Policy:
     pinned_steps: tuple[int, ...] = ()
     init_from: str | None = None
     """The checkpoint path of another job, to start from if this job has no checkpoint yet."""
+    init_weights_only: bool = False
+    """Whether the job takes only the model's weights from `init_from`, and starts at step 0."""
     rollback: Rollback | None = None
     adopt: bool = False
     notice_signal: str = "SIGTERM"
