@@ -227,7 +227,12 @@ def validate(file: Manifest) -> None:
 @app.command()
 def init(
     script: Annotated[
-        Path, typer.Argument(metavar="SCRIPT", help="The training script, a .py or .sh file.")
+        str,
+        typer.Argument(
+            metavar="SCRIPT",
+            help="The training script, a .py or .sh file. For any other command, give all of it "
+            "after --, as in `laststep init -- trl sft --config sft.yaml`.",
+        ),
     ],
     arguments: Annotated[
         list[str] | None,
@@ -254,15 +259,21 @@ def init(
     claim: Annotated[
         str, typer.Option(help="The PersistentVolumeClaim that holds the checkpoint folder.")
     ] = "checkpoints",
+    attach: Annotated[
+        bool | None,
+        typer.Option(
+            help="Whether to set spec.attach. [default: if the command's source uses a "
+            "Transformers or Lightning Trainer, and not laststep]",
+            show_default=False,
+        ),
+    ] = None,
 ) -> None:
-    """Print a TrainingJob manifest for a script."""
+    """Print a TrainingJob manifest for a script or a command."""
     from laststep_cli.authoring import init as initializing
 
     with _exit_on_error():
-        command = script, arguments or []
-        initializing.init(
-            initializing.InitOptions(*command, name, image, workers, gpus, checkpoint_path, claim)
-        )
+        flags = name, image, workers, gpus, checkpoint_path, claim, attach
+        initializing.init(initializing.InitOptions(script, arguments or [], *flags))
 
 
 @app.command()

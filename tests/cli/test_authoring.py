@@ -1,6 +1,7 @@
 """`laststep convert`, `init` and `schema`."""
 
 import json
+import shlex
 import shutil
 import sys
 from pathlib import Path
@@ -275,6 +276,62 @@ def test_init_sees_a_launcher_in_a_shell_script_and_refuses_what_cannot_work(tmp
     ]:
         done = laststep("init", *arguments)
         assert (done.exit_code, done.stdout, cause in done.stderr) == (1, "", True)
+
+
+PROJECT = {
+    "hf.py": "from transformers import Seq2SeqTrainer\nraise SystemExit('it was run')",
+    "own_loop.py": "import transformers, lightning as L\nL.Fabric(), 'transformers.Trainer'",
+    "aware.py": "import hf, laststep.transformers",
+    "main.py": "from lab.fitting import fit",
+    "lab/__init__.py": "raise SystemExit('it was imported')",
+    "lab/__main__.py": "from . import fitting",
+    "lab/fitting.py": "import pytorch_lightning as pl\ndef fit(): pl.Trainer().fit()",
+    "go.sh": "set -e\nbash go.sh\ntorchrun --nproc-per-node=4 hf.py",
+    "sft.sh": "trl sft --config sft.yaml",
+    "bin/fit": "#!/usr/bin/python\nfrom lab.fitting import fit",
+}
+ATTACH = {"attach": True}
+
+
+@pytest.mark.parametrize(
+    ("arguments", "fields"),
+    [
+        ("hf.py", ATTACH),
+        ("hf.py --no-attach", {}),
+        ("own_loop.py", {}),
+        ("aware.py", {}),
+        ("-- python -u main.py fit --trainer.devices 2", ATTACH | {"ranksPerWorker": 2}),
+        ("-- python hf.py --num_processes 16", ATTACH),
+        ("-- uv run python -m lab", ATTACH),
+        ("-- bin/fit", ATTACH),
+        ("--gpus=8 -- torchrun --nproc_per_node 8 -m lab.fitting", ATTACH),
+        (
+            "--workers=2 -- accelerate launch --num_processes 8 hf.py",
+            ATTACH | {"ranksPerWorker": 4},
+        ),
+        ("-- bash -c 'cd . && deepspeed hf.py | tee log'", ATTACH),
+        ("go.sh", ATTACH | {"ranksPerWorker": 4, "launch": "PerWorker"}),
+        ("-- trl sft --config sft.yaml", ATTACH),
+        ("sft.sh", ATTACH | {"launch": "PerWorker"}),
+        ("-- only-in-the-image train", {}),
+        ("--attach -- only-in-the-image train", ATTACH),
+    ],
+)
+def test_init_sets_attach_where_the_source_shows_a_trainer(
+    arguments, fields, tmp_path, monkeypatch
+):
+    for name, text in PROJECT.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    (tmp_path / "bin/fit").chmod(0o755)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+
+    spec = yaml.safe_load(laststep("init", *shlex.split(arguments)).stdout)["spec"]
+
+    assert {k: spec[k] for k in spec.keys() - {"workers", "checkpoint", "template"}} == fields
+    if command := arguments.partition("-- ")[2]:
+        assert spec["template"]["spec"]["containers"][0]["command"] == shlex.split(command)
 
 
 def test_the_schema_accepts_good_manifests_and_refuses_mistakes():

@@ -24,13 +24,13 @@ _ASSIGNMENT = re.compile(r"\w+=")
 _SEPARATORS = ";&|()\n"
 
 
-def starts_own_ranks(command: Sequence[str]) -> bool:
+def starts_own_ranks(command: Sequence[str], counts_trl: bool = False) -> bool:
     """Returns whether the command runs a launcher such as torchrun.
 
     A launcher counts only as the program: `--strategy deepspeed` and `pip install accelerate` do
-    not.
+    not. With `counts_trl`, TRL's training commands count too.
     """
-    return any(map(is_launcher, programs(command)))
+    return any(is_launcher(each) or (counts_trl and is_trl(each)) for each in programs(command))
 
 
 def programs(command: Sequence[str]) -> Iterator[list[str]]:

@@ -439,8 +439,7 @@ class TrainingJobSpec(Strict):
         if self.launch:
             return self.launch == "PerWorker"
         # Without `attach`, a job with trl keeps the default under which its pods were made.
-        is_trl = self.attach and any(map(launchers.is_trl, launchers.programs(self.command)))
-        return is_trl or launchers.starts_own_ranks(self.command)
+        return launchers.starts_own_ranks(self.command, counts_trl=self.attach)
 
     def checkpoint_path(self, job_name: str) -> str | None:
         """Returns `checkpoint.path` with the job's name filled in, or None if there is none."""
