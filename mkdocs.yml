@@ -57,6 +57,7 @@ nav:
   - How-to guides:
       - how-to/troubleshoot.md
       - Prepare a script:
+          - how-to/scripts/change-no-line.md
           - how-to/scripts/resume-pytorch.md
           - how-to/scripts/resume-data-loading.md
           - how-to/scripts/use-a-device-mesh.md

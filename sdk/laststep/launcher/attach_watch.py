@@ -75,8 +75,8 @@ class AttachWatch:
 
 def _without_hooks(command: str) -> str:
     return printable(
-        f"spec.attach is set, but laststep cannot reach into `{command[:200]}`. It needs Python "
-        "3.10 or later without -I, -E or -S, the LASTSTEP_* variables, and its own entries first "
-        "in PYTHONPATH: extend that, as in PYTHONPATH=$PYTHONPATH:/app. If this program only "
-        f"prepares the training, run it with {ATTACH_VARIABLE}=0"
+        f"spec.attach is set, but laststep's import hooks are missing from `{command[:200]}`. Run "
+        "Python 3.10 or later without -I, -E or -S, keep the LASTSTEP_* variables, and extend "
+        "PYTHONPATH instead of replacing it, as in PYTHONPATH=$PYTHONPATH:/app. If this program "
+        f"only prepares the training, run it with {ATTACH_VARIABLE}=0"
     )
