@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,13 @@ from laststep_cli.terminal import CommandError, plain
 from laststep_common.formats.files import is_from_trainer
 from laststep_common.formats.tensor_files import (
     DTYPES,
+    SUBCLASS,
     UNFLATTENED,
     Box,
     Reader,
     Stored,
     header,
+    is_subclass,
     is_tensor,
 )
 from laststep_sidecar.storage.locations import open_pod_tiers, open_repository
@@ -108,7 +111,21 @@ def _tensors(stored: Stored, item: str) -> dict[str, Any]:
             f"{stored.directory} holds no module called {item!r}; "
             f"its modules are: {', '.join(modules) or 'none'}"
         )
-    return {name: node for name, node in items[item]["value"].items() if is_tensor(node)}
+    return dict(_plain_tensors(items[item]["value"]))
+
+
+def _plain_tensors(entries: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields the tensors by key, and the inner ones of a wrapper subclass as `KEY.ATTRIBUTE`."""
+    for key, node in entries.items():
+        if is_tensor(node):
+            yield prefix + key, node
+        elif is_subclass(node):
+            if "shard" in node and node["shard"][1] != node["shape"]:
+                raise ValueError(
+                    f"each rank has its own shard of {prefix}{key} as a {node[SUBCLASS]}, and only "
+                    "that class can join them: export the model from the script"
+                )
+            yield from _plain_tensors(node["inner"], f"{prefix}{key}.")
 
 
 def _names(tensors: dict[str, Any]) -> dict[str, str]:

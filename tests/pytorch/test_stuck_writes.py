@@ -19,7 +19,7 @@ class Storage:
     """Writes into a folder whose name starts with "stuck" wait until `recover`."""
 
     def __init__(self):
-        self._write_file = files._write_file
+        self._write_file = files.write_file
         self._answering = threading.Event()
 
     def write_file(self, path, chunks):
@@ -36,7 +36,7 @@ class Storage:
 @pytest.fixture
 def storage(monkeypatch):
     storage = Storage()
-    monkeypatch.setattr(files, "_write_file", storage.write_file)
+    monkeypatch.setattr(files, "write_file", storage.write_file)
     yield storage
     storage.recover()
 
@@ -100,7 +100,7 @@ from laststep.torch import State
 from laststep.torch._checkpoint import files
 
 writing = threading.Event()
-files._write_file = lambda *_: (writing.set(), threading.Event().wait())
+files.write_file = lambda *_: (writing.set(), threading.Event().wait())
 saving = State().save(Checkpoint(pathlib.Path(sys.argv[1]), "url", 1, "manual", False))
 writing.wait()
 assert saving.cancel()

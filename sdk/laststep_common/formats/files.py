@@ -6,6 +6,8 @@ from pathlib import Path
 
 TRANSFORMERS_FILE = "trainer_state.json"
 LIGHTNING_FILE = "lightning.ckpt"
+COMMIT_MARKER = "laststep.committed"
+DAMAGE_MARKER = "laststep.damaged"
 
 
 def stays_inside(name: str) -> bool:

@@ -11,6 +11,7 @@ import contextlib
 import itertools
 import json
 import math
+import operator
 import os
 import re
 import struct
@@ -19,7 +20,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from laststep_common.formats import shard_index
+from laststep_common.formats import frozen_files, shard_index
 from laststep_common.formats.files import rank_folder
 
 FORMAT = "laststep.torch"
@@ -32,7 +33,10 @@ A checkpoint whose `state.json` has no `shards` keeps both in the first kind.
 """
 UNFLATTENED = "unflattened"
 """The key for a parameter's own shape, in the reference to one that is stored with one axis."""
-_FILE = re.compile(rf"(rank-\d+/(?:{PLAIN}|{SHARDS}))-\d+\.safetensors|(rank-\d+/state\.json)")
+_FILE = re.compile(
+    rf"(rank-\d+/(?:{PLAIN}|{SHARDS}))-\d+(?:{frozen_files.SUFFIX})?\.safetensors"
+    r"|(rank-\d+/state\.json)"
+)
 BLOCK = 4096
 """The size in bytes that headers are padded to, as direct I/O asks of addresses and lengths."""
 
@@ -42,6 +46,9 @@ DTYPES = {
     "I8": ("int8", 1),
     "F8_E4M3": ("float8_e4m3fn", 1),
     "F8_E5M2": ("float8_e5m2", 1),
+    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 1),
+    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 1),
+    "F8_E8M0": ("float8_e8m0fnu", 1),
     "U16": ("uint16", 2),
     "I16": ("int16", 2),
     "F16": ("float16", 2),
@@ -55,6 +62,10 @@ DTYPES = {
     "C64": ("complex64", 8),
 }
 """Each safetensors type's name in torch, and its size in bytes."""
+PAIRS = "F4"
+"""The type of which torch counts a pair of numbers as one element, and safetensors as two."""
+SUBCLASS = "$subclass"
+"""The key that marks a tensor of a wrapper subclass in `state.json`, and names its class."""
 
 
 @dataclass(frozen=True)
@@ -137,14 +148,23 @@ def padded(size: int) -> int:
 def header(entries: Iterable[tuple[str, str, Box]]) -> bytes:
     """Returns a safetensors header for these parts of tensors, each a (name, dtype, box)."""
     table: dict[str, Any] = {}
-    offsets = {}
+    offsets, names = {}, {}
     end = 0
     for name, dtype, box in entries:
+        key = name
+        while key in table:  # a further part of the same tensor
+            key += "#"
         start, end = end, end + box.count * DTYPES[dtype][1]
-        table[name] = {"dtype": dtype, "shape": box.shape, "data_offsets": [start, end]}
+        shape = (*box.shape[:-1], 2 * box.shape[-1]) if dtype == PAIRS else box.shape
+        table[key] = {"dtype": dtype, "shape": shape, "data_offsets": [start, end]}
         if any(box.offsets):
-            offsets[name] = box.offsets
-    table["__metadata__"] = {"format": "pt"} | ({"offsets": json.dumps(offsets)} if offsets else {})
+            offsets[key] = box.offsets
+        if key != name:
+            names[key] = name
+    notes = {"offsets": offsets, "names": names}.items()
+    table["__metadata__"] = {"format": "pt"} | {
+        key: json.dumps(each) for key, each in notes if each
+    }
     text = json.dumps(table, separators=(",", ":")).encode()
     return stretch_header(bytes(8) + text, padded(8 + len(text)))
 
@@ -173,6 +193,11 @@ def group_of(name: str) -> str | None:
 def is_tensor(node: Any) -> bool:
     """Returns whether a node of `state.json` is a reference to a tensor."""
     return isinstance(node, dict) and "$tensor" in node
+
+
+def is_subclass(node: Any) -> bool:
+    """Returns whether a node of `state.json` stands for a tensor of a wrapper subclass."""
+    return isinstance(node, dict) and SUBCLASS in node
 
 
 @dataclass(frozen=True)
@@ -222,7 +247,15 @@ class Stored:
         The result is `None` if the index does not have the tensor. It opens no file.
         """
         sharding = self._shardings.get(reference["$tensor"])
-        return sharding.holders(reference["shape"], box.offsets, box.shape) if sharding else None
+        if sharding is None:
+            return None
+        if "flat" not in reference:
+            return sharding.holders(reference["shape"], box.offsets, box.shape)
+        # FSDP1 has split the flat parameter in which the tensor lies.
+        flat = reference["flat"]
+        first = flat["offset"] + sum(map(operator.mul, box.offsets, flat["strides"]))
+        span = sum((n - 1) * stride for n, stride in zip(box.shape, flat["strides"], strict=True))
+        return sharding.holders([flat["total"]], [first], [span + 1])
 
     def locate(self, reference: dict[str, Any], box: Box) -> list[Extent]:
         """Returns where the pieces of the part `box` of a tensor are stored.
@@ -309,8 +342,10 @@ def _extents_in(path: Path) -> Iterator[tuple[str, Extent]]:
             table = json.loads(file.read(min(length, path.stat().st_size)))
         except ValueError as error:
             raise ValueError(f"{path} is damaged: {error}") from None
-    offsets = json.loads(table.pop("__metadata__").get("offsets", "{}"))
-    for name, entry in table.items():
+    notes = table.pop("__metadata__")
+    offsets, names = (json.loads(notes.get(key, "{}")) for key in ("offsets", "names"))
+    for key, entry in table.items():
         shape = tuple(entry["shape"])
-        box = Box(tuple(offsets.get(name, (0,) * len(shape))), shape)
-        yield name, Extent(path, 8 + length + entry["data_offsets"][0], box)
+        shape = (*shape[:-1], shape[-1] // 2) if entry["dtype"] == PAIRS else shape
+        box = Box(tuple(offsets.get(key, (0,) * len(shape))), shape)
+        yield names.get(key, key), Extent(path, 8 + length + entry["data_offsets"][0], box)

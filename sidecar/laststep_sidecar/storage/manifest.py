@@ -12,7 +12,7 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
-from laststep_common.formats.files import stays_inside
+from laststep_common.formats.files import COMMIT_MARKER, DAMAGE_MARKER, stays_inside
 from laststep_common.protocol.messages import AnyEnd, AnyReason, Committed, File, Stop
 from laststep_store.schema.records import Commit, Rollback
 
@@ -27,9 +27,9 @@ OWNER = RESERVED + "owner.json"
 ROLLBACK = RESERVED + "rollback.json"
 
 MANIFEST = RESERVED + "manifest.json"
-MARKER = RESERVED + "committed"
+MARKER = COMMIT_MARKER
 CHECKSUMS = RESERVED + "checksums.json"
-DAMAGED = RESERVED + "damaged"
+DAMAGED = DAMAGE_MARKER
 ABANDONED = RESERVED + "abandoned"
 PINNED = RESERVED + "pinned"
 MARKS = (MARKER, CHECKSUMS, DAMAGED, ABANDONED, PINNED)

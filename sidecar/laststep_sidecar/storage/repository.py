@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from laststep_common.formats import done_files
+from laststep_common.formats import done_files, frozen_files
 from laststep_common.protocol.messages import MAX_TEXT_LENGTH, File
 from laststep_sidecar.storage import manifest as layout
 from laststep_sidecar.storage.backends.interface import MAX_READ_BYTES, StorageBackend
@@ -374,6 +374,21 @@ class Repository:
     async def is_marked(self, name: str) -> bool:
         """Returns whether a save has its commit marker."""
         return await self._has(f"{name}/{layout.MARKER}")
+
+    async def reuse(self, name: str, file: File) -> bool:
+        """Gives a save a file of frozen weights from a recent checkpoint, if one has it."""
+        if frozen_files.is_frozen(file.name):
+            for other in frozen_files.sources_among(await self.files.folders()):
+                with contextlib.suppress(LinkError):
+                    if (
+                        await self.is_marked(other)
+                        and not await self._has(f"{other}/{layout.DAMAGED}")
+                        and await self.files.copy(
+                            f"{other}/{file.name}", f"{name}/{file.name}", file.size
+                        )
+                    ):
+                        return True
+        return False
 
     async def is_sealed(self, name: str) -> bool:
         """Returns whether a save has its manifest."""

@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from laststep.torch._checkpoint.tensors import is_sharded
+from laststep.torch._checkpoint.wrappers import is_wrapper, leaves, local_shard
 
 SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 SEQUENCES = (list, tuple, deque, set, frozenset)
@@ -87,7 +87,8 @@ def set_generator_state(generator: Any, state: Any) -> None:
 
 def has_data(tensor: Any) -> bool:
     """Returns whether a tensor, or this rank's shard of it, has plain memory that can be read."""
-    local = tensor._local_tensor if is_sharded(tensor) else tensor
+    if is_wrapper(local := local_shard(tensor)):
+        return all(map(has_data, leaves(local)))
     if local.is_meta or torch.nn.parameter.is_lazy(local) or local.is_quantized:
         return False
     if local.layout != torch.strided or local.is_nested:
@@ -104,7 +105,8 @@ def _sum_of_bits(tensor: Any) -> int | None:
 
     It reveals a write through `.data`, which does not raise the tensor's version counter.
     """
-    local = tensor._local_tensor if is_sharded(tensor) else tensor
+    if is_wrapper(local := local_shard(tensor)):
+        return hash(tuple(map(_sum_of_bits, leaves(local))))
     is_flat = local.layout == torch.strided and local.is_contiguous() and not local.is_complex()
     if not is_flat or local.is_neg() or local.numel() <= _ELEMENTS_READ:
         return None
@@ -177,7 +179,9 @@ def _tensor_text(tensor: Any) -> str:
         return _text([tensor._indices(), tensor._values()])
     if not has_data(tensor):
         return f"<{type(tensor).__name__}>"
-    local = (tensor._local_tensor if is_sharded(tensor) else tensor).detach()
+    if is_wrapper(local := local_shard(tensor)):
+        return ", ".join(map(_tensor_text, leaves(local)))
+    local = local.detach()
     if local.numel() == 1:  # such as a learning rate, which an edit reads back as a number
         return repr(local.item())
     sample = local[_sample(local.shape)].resolve_conj().resolve_neg().cpu().contiguous()

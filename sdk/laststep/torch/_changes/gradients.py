@@ -30,6 +30,14 @@ def mark_spent(optimizer: torch.optim.Optimizer) -> None:
                 # zeroed. Views of DDP's buckets outlive updates either way.
                 outlived = hasattr(gradient, _MARK) and not gradient._is_view()
                 setattr(gradient, _MARK, _KEPT_ACROSS_UPDATES if outlived else _writes(gradient))
+                # FSDP1 makes new views of its flat gradient in each forward pass.
+                if (flat := _flat_gradient(parameter)) is not None:
+                    setattr(flat, _MARK, getattr(gradient, _MARK))
+
+
+def _flat_gradient(parameter: Any) -> Any:
+    """Returns the tensor of which FSDP1 has made a parameter's gradient a view, or `None`."""
+    return parameter.grad._base if "_fsdp_flattened" in vars(parameter) else None
 
 
 def save(name: str, parameters: Mapping[str, Any], tensors: Collector) -> dict[str, Any]:
@@ -37,7 +45,10 @@ def save(name: str, parameters: Mapping[str, Any], tensors: Collector) -> dict[s
     saved = {}
     for path, parameter in parameters.items():
         gradient = parameter.grad
-        if gradient is None or getattr(gradient, _MARK, None) == _writes(gradient):
+        if gradient is None:
+            continue
+        mark = getattr(gradient, _MARK, getattr(_flat_gradient(parameter), _MARK, None))
+        if mark == _writes(gradient):
             continue
         if is_sharded(gradient):
             # Ranks have to agree on what is written, and one rank's shard may be all zeros.

@@ -27,7 +27,7 @@ from laststep.torch._checkpoint.tensors import CODES, is_sharded
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module())) - {"training"} | {"_compiled_call_impl"}
 _OPTIMIZER_INTERNALS = frozenset({"defaults", "state", "param_groups", "step", "zero_grad"})
-_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module")
+_WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _NEVER_ENTERED = (
     *("Dataset", "DataLoader", "Loader", "Sampler", "ZeroRedundancyOptimizer"),
     *("Trainer", "Strategy", "Accelerator", "AcceleratorState", "GradientState", "PartialState"),
@@ -146,7 +146,7 @@ def join(path: str, key: str | int) -> str:
 
 
 def unwrap(module: nn.Module) -> nn.Module:
-    """Returns the module inside any DDP, `torch.compile` or activation checkpointing wrappers."""
+    """Returns the module inside the wrappers of DDP, FSDP1, `torch.compile` and checkpointing."""
     while True:
         if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
             module = module.module
@@ -218,11 +218,17 @@ def _fields(owner: Any) -> Iterator[tuple[str | int, Any]]:
     kind: type = type(owner)
     hidden, hides_private = _hidden_fields(kind)
     for key, value in list(getattr(owner, "__dict__", {}).items()):
-        if key not in hidden and not key.startswith("_" if hides_private else "__"):
+        is_hidden = key in hidden or key.startswith("_" if hides_private else "__")
+        if not (is_hidden or _views_flat_parameter(value)):
             yield key, value
     for key in _slot_names(kind):
         if hasattr(owner, key):
             yield key, getattr(owner, key)
+
+
+def _views_flat_parameter(value: Any) -> bool:
+    """Returns whether `value` is what FSDP1 leaves in a module in the place of a parameter."""
+    return issubclass(type(value), torch.Tensor) and hasattr(value._base, "_is_flat_param")
 
 
 @functools.cache
@@ -237,6 +243,8 @@ def _hidden_fields(kind: type) -> tuple[frozenset[str], bool]:
     if issubclass(kind, Optimizer):
         hooks = ("step", "state_dict", "load_state_dict")
         names = {f"_optimizer_{each}_{when}_hooks" for each in hooks for when in ("pre", "post")}
+        if any(_package(base.__module__) == "bitsandbytes" for base in kind.__mro__):
+            names |= {"initialized", "mng", "page_mng", "name2qmap"}  # each process's own set-up
         return _OPTIMIZER_INTERNALS | names | {"_zero_grad_profile_name"}, False
     return frozenset(), False
 

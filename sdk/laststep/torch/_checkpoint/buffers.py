@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from laststep.torch._checkpoint.tensors import is_flat
+from laststep.torch._checkpoint.tensors import as_bytes_if_packed, is_flat
 from laststep_common.formats.tensor_files import BLOCK, padded
 
 PIN_BYTES = 1 << 30
@@ -58,7 +58,7 @@ class Buffer:
             ctypes.memmove(self.address + position, data.data_ptr(), data.nbytes)
             return
         # CUDA refuses a copy into memory of which the parts were pinned by different calls.
-        for start, part in _within_chunks(position, data):
+        for start, part in _within_chunks(position, as_bytes_if_packed(data)):
             target = self.bytes[start : start + part.nbytes].view(part.dtype)
             target.view(part.shape).copy_(part, non_blocking=part.is_cuda)
 

@@ -7,10 +7,12 @@ import functools
 import itertools
 import zlib
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from laststep.torch._checkpoint.flat_ranges import FlatShard, flat_shard
 from laststep.torch._checkpoint.tensors import (
     CODES,
     Piece,
@@ -20,12 +22,15 @@ from laststep.torch._checkpoint.tensors import (
     is_unaliased,
     local_address,
     local_piece,
+    local_pieces,
     sharding_of,
     split_axes,
     split_evenly,
     view_key,
 )
+from laststep.torch._checkpoint.wrappers import local_data
 from laststep_common.formats import shard_index
+from laststep_common.formats.tensor_files import PAIRS
 
 
 class Scope(enum.Enum):
@@ -55,7 +60,10 @@ class Collector:
         world_size: int,
         watched: Mapping[Any, frozenset[str]] | None = None,
         leaving: frozenset[int] = frozenset(),
+        keep_frozen: bool = False,
     ) -> None:
+        self._keep_frozen = keep_frozen or not leaving
+        """Whether ranks write their usual frozen pieces, which costs little, even when leaving."""
         self._leaving = leaving
         """The ranks that are about to go, and so write nothing that another rank holds too."""
         self._watched = watched or {}
@@ -68,12 +76,18 @@ class Collector:
         self._replicated: list[Piece] = []
         self._shardings: dict[tuple[Any, tuple[Any, ...]], list[str]] = {}
         """The names of the DTensors, by their mesh and placements."""
+        self._flat_shardings: dict[shard_index.Sharding, list[str]] = {}
+        """The names of the tensors that FSDP1 has sharded, by how it splits them."""
+        self.in_place_only: list[str] = []
+        """The paths of the wrapper subclasses that a load can fill, but cannot build."""
         self._names: set[str] = {"__metadata__"}
         # Holds each tensor, so that no later one can be given its address.
         self._seen: dict[tuple[Any, ...], tuple[dict[str, Any], torch.Tensor]] = {}
         self._addresses: dict[tuple[Any, ...], bool] = {}
         self.adding_weights = False
         """Whether the tensors now being added belong to a module or an optimizer."""
+        self.adding_frozen = False
+        """Whether they are weights that the script built frozen. All ranks must agree on that."""
 
     def holds(self, tensor: Any) -> bool:
         """Returns whether this tensor, or one over the same memory, is already part of the save."""
@@ -92,12 +106,14 @@ class Collector:
         """
         while name in self._names:
             name += "'"
+        if shard := flat_shard(tensor):
+            return self._add_flat(name, tensor, shard)
         sharded = is_sharded(tensor)
         if sharded and tensor.device_mesh.size() != self.world_size:
             # Another mesh, such as a pipeline stage, may use this name for other numbers.
             name += f"@{int(tensor.device_mesh.mesh.min())}"
             self.resizable = False
-        local = tensor._local_tensor if sharded else tensor
+        local = local_data(tensor)
         _require_storable(name, local)
         unaliased = is_unaliased(local)  # before the piece adds a view of it
         piece = local_piece(name, tensor)
@@ -111,13 +127,14 @@ class Collector:
             "shape": list(tensor.shape),
             "device": piece.data.device.type,
         }
+        frozen, leaving = self._frozen_and_leaving()
         destination: list[Piece] | None = self._mine
         if sharded:
             reference["sharded"] = split_axes(tensor)
             self._shardings.setdefault((tensor.device_mesh, tuple(tensor.placements)), []).append(
                 name
             )
-            destination = self._mine if _writes_shard(name, tensor, self._leaving) else None
+            destination = self._mine if _writes_shard(name, tensor, leaving) else None
         elif scope is Scope.REPLICATED:
             destination = self._replicated
         else:
@@ -130,41 +147,83 @@ class Collector:
             allowed = self._watched.get(local_address(piece.data))
             unaliased &= allowed is not None or isinstance(tensor, torch.nn.Parameter)
             destination.append(
-                Piece(name, piece.box, piece.data, readers, allowed, unaliased, sharded)
+                Piece(name, piece.box, piece.data, readers, allowed, unaliased, sharded, frozen)
             )
         self._names.add(name)
         self._addresses.setdefault(local_address(piece.data), self.adding_weights)
         self._seen[key] = (reference, tensor)
         return reference
 
+    def _add_flat(self, name: str, tensor: Any, shard: FlatShard) -> dict[str, Any]:
+        """Does what `add` does, for this rank's range of a tensor that FSDP1 has sharded."""
+        if (key := (id(tensor),)) in self._seen:
+            return self._seen[key][0]
+        part = shard.range
+        if len(part.sharding.ranks) != self.world_size:
+            name += f"@{min(part.sharding.ranks)}"
+            self.resizable = False
+        _require_storable(name, tensor)
+        reference = {
+            "$tensor": name,
+            "dtype": CODES[tensor.dtype],
+            "shape": list(part.shape),
+            "device": tensor.device.type,
+            "sharded": [0],
+            "flat": {"offset": part.offset, "total": part.total, "strides": list(part.strides)},
+        }
+        self._flat_shardings.setdefault(part.sharding, []).append(name)
+        pick, (frozen, leaving) = zlib.crc32(name.encode()), self._frozen_and_leaving()
+        if (writer := part.replicas[pick % len(part.replicas)]) in leaving:
+            staying = _staying(part.replicas, leaving)
+            writer = staying[pick % len(staying)]
+        if writer == self.rank:
+            readers, allowed = covering_range(part.replicas), self._watched.get(address_of(tensor))
+            self._mine += [
+                replace(piece, readers=readers, allowed=allowed, sharded=True, frozen=frozen)
+                for piece in local_pieces(name, tensor)
+            ]
+        self._names.add(name)
+        self._addresses.setdefault(address_of(tensor), self.adding_weights)
+        self._seen[key] = (reference, tensor)
+        return reference
+
+    def _frozen_and_leaving(self) -> tuple[bool, frozenset[int]]:
+        """Returns whether the tensor being added is frozen, and which ranks need not write it."""
+        frozen = self.adding_frozen and self._keep_frozen
+        return frozen, frozenset() if frozen else self._leaving
+
     def shard_index(self) -> list[dict[str, Any]]:
         """Returns the index of which ranks hold each part of the DTensors, for `state.json`."""
-        shardings = self._shardings.items()
-        return shard_index.describe((sharding_of(*key), names) for key, names in shardings)
+        shardings = [(sharding_of(*key), names) for key, names in self._shardings.items()]
+        return shard_index.describe([*shardings, *self._flat_shardings.items()])
 
     def share(self) -> list[Piece]:
         """Returns what this rank writes: its part of the replicated tensors, and its own ones."""
         # Sorted, since ranks need not have built their dictionaries in one order.
         replicated = sorted(self._replicated, key=lambda piece: piece.name)
         writers = _staying(range(self.world_size), self._leaving)
+        usual = []
+        if len(writers) < self.world_size:  # another cut of frozen weights would need new files
+            usual = [p for p in split_evenly(replicated, self.world_size)[self.rank] if p.frozen]
+            replicated = [piece for piece in replicated if not piece.frozen]
         if self.rank not in writers:
-            return list(self._mine)
-        return split_evenly(replicated, len(writers))[writers.index(self.rank)] + self._mine
+            return usual + self._mine
+        return usual + split_evenly(replicated, len(writers))[writers.index(self.rank)] + self._mine
 
 
 def _require_storable(name: str, data: torch.Tensor) -> None:
     """Raises `TypeError` unless a safetensors file can hold the tensor."""
     if data.is_meta or torch.nn.parameter.is_lazy(data):
         raise TypeError(f"{name} has no data yet: materialize it before building the State")
-    if data.dtype not in CODES:
+    if data.dtype not in CODES or (CODES[data.dtype] == PAIRS and not data.dim()):
         raise TypeError(
             f"{name} has type {data.dtype}, which safetensors files cannot hold: pass an object "
             "whose state_dict() and load_state_dict() convert it"
         )
     if data.layout != torch.strided or data.is_nested or (data.numel() and not data.data_ptr()):
         raise TypeError(
-            f"{name} is a {type(data).__name__} with no plain array behind it: "
-            "pass an object whose state_dict() gives ordinary tensors"
+            f"{name} is a {type(data).__name__} with neither a plain array nor "
+            "__tensor_flatten__: pass an object whose state_dict() gives ordinary tensors"
         )
 
 

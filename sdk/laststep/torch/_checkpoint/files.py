@@ -46,18 +46,19 @@ def write_share(
     contents: Sequence[Chunks],
     labels: Sequence[Label],
     is_cancelled: Callable[[], bool] = lambda: False,
+    has_folder: bool = False,
 ) -> None:
     """Writes and fsyncs this rank's tensor files and `state.json`, and reports their checksums.
 
     `index` is the content of `state.json`. For each tensor file, `contents` has its bytes and
     `labels` says who reads it back. The rank's folder is removed after a failure, or once
-    `is_cancelled` returns true.
+    `is_cancelled` returns true. `has_folder` says that the caller has made that folder.
     """
-    with _rank_folder(checkpoint, is_cancelled) as folder:
+    with _rank_folder(checkpoint, is_cancelled, has_folder) as folder:
         files = dict(zip(_paths(folder, labels), contents, strict=True))
         files[folder / INDEX] = _index_chunks(index)
         tasks = [
-            functools.partial(_write_file, path, _until(is_cancelled, chunks))
+            functools.partial(write_file, path, until(is_cancelled, chunks))
             for path, chunks in files.items()
         ]
         results = run_in_threads(tasks, THREADS)
@@ -68,7 +69,7 @@ def write_share(
             finally:
                 os.close(descriptor)
     for path, (size, crc32), label in zip(files, results, labels, strict=False):
-        _declare(checkpoint, path, size, checksum_text(crc32), label.readers)
+        declare(checkpoint, path, size, checksum_text(crc32), label.readers)
     # A rank reads another's `state.json` only after a change of size or mesh.
     checkpoint.declare(folder / INDEX, *results[-1], private=True)
 
@@ -79,27 +80,30 @@ def link_share(
     sources: Sequence[Path],
     labels: Sequence[Label],
     is_cancelled: Callable[[], bool],
+    has_folder: bool = False,
 ) -> None:
     """Does what `write_share` does, for tensor files that are complete in the memory tier.
 
     It hard-links `sources` into the checkpoint, and leaves their checksums to the sidecar.
     """
-    with _rank_folder(checkpoint, is_cancelled) as folder:
+    with _rank_folder(checkpoint, is_cancelled, has_folder) as folder:
         paths = _paths(folder, labels)
         for source, path in zip(sources, paths, strict=True):
             os.link(source, path)
         sizes = [path.stat().st_size for path in paths]
-        written = _write_file(folder / INDEX, _index_chunks(index))
+        written = write_file(folder / INDEX, _index_chunks(index))
     for path, size, label in zip(paths, sizes, labels, strict=True):
-        _declare(checkpoint, path, size, None, label.readers)
+        declare(checkpoint, path, size, None, label.readers)
     checkpoint.declare(folder / INDEX, *written, private=True)
 
 
 @contextlib.contextmanager
-def _rank_folder(checkpoint: Checkpoint, is_cancelled: Callable[[], bool]) -> Iterator[Path]:
+def _rank_folder(
+    checkpoint: Checkpoint, is_cancelled: Callable[[], bool], exists: bool
+) -> Iterator[Path]:
     """Creates this rank's folder, and removes it again if the write fails or is cancelled."""
     folder = checkpoint.directory / rank_folder(checkpoint.rank)
-    folder.mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=exists)
     try:
         yield folder
         if is_cancelled():
@@ -114,7 +118,7 @@ def _paths(folder: Path, labels: Sequence[Label]) -> list[Path]:
     return [folder / tensor_file(label.kind, number) for number, label in enumerate(labels)]
 
 
-def _declare(
+def declare(
     checkpoint: Checkpoint, path: Path, size: int, checksum: str | None, readers: range | None
 ) -> None:
     """Declares a tensor file, with the ranks that read it back."""
@@ -128,7 +132,7 @@ def _declare(
     checkpoint.declared.append(file)
 
 
-def _until(is_cancelled: Callable[[], bool], chunks: Chunks) -> Chunks:
+def until(is_cancelled: Callable[[], bool], chunks: Chunks) -> Chunks:
     """Yields a file's chunks, and raises `CancelledError` as soon as the write is cancelled."""
     for chunk in chunks:
         if is_cancelled():
@@ -140,7 +144,7 @@ def _index_chunks(index: Any) -> Iterator[tuple[memoryview, int]]:
     yield aligned_chunk(json.dumps(index, allow_nan=False, separators=(",", ":")).encode())
 
 
-def _write_file(path: Path, chunks: Chunks) -> tuple[int, int]:
+def write_file(path: Path, chunks: Chunks) -> tuple[int, int]:
     """Writes and syncs a new file, and returns its size and its CRC-32."""
     size = crc32 = 0
     try:

@@ -13,8 +13,9 @@ from typing import Any
 import torch
 
 from laststep.checkpoint import Checkpoint
-from laststep.torch._checkpoint.tensors import CODES, address_of, is_sharded
-from laststep_common.formats.tensor_files import Box
+from laststep.torch._checkpoint.tensors import CODES, address_of
+from laststep.torch._checkpoint.wrappers import is_wrapper, local_data
+from laststep_common.formats.tensor_files import PAIRS, Box
 
 Named = Iterable[tuple[str, Any]]
 Allowed = frozenset[str]
@@ -135,7 +136,7 @@ def not_finite(tensors: Sequence[Any]) -> list[set[str]]:
     """
     queued: dict[Any, list[tuple[int, torch.Tensor]]] = {}
     for number, tensor in enumerate(tensors):
-        for part in _readable(_local(tensor).detach()):
+        for part in _readable(local_data(tensor).detach()):
             ends = queued.setdefault((part.device, part.dtype), [])
             ends += [(number, end) for end in torch.aminmax(part)]
     found: list[set[str]] = [set() for _ in tensors]
@@ -165,11 +166,6 @@ def _readable(data: torch.Tensor) -> Iterator[torch.Tensor]:
             yield part if part.dtype in _READ_IN_PLACE else part.float()
 
 
-def _local(tensor: Any) -> Any:
-    """Returns this rank's shard of a DTensor, or a plain tensor itself."""
-    return tensor._local_tensor if is_sharded(tensor) else tensor
-
-
 def _has_numbers(value: Any) -> bool:
     """Returns whether `value` is a tensor that this rank can check for NaN and infinity.
 
@@ -177,7 +173,9 @@ def _has_numbers(value: Any) -> bool:
     """
     if not isinstance(value, torch.Tensor) or torch.nn.parameter.is_lazy(value):
         return False
-    data = _local(value)
+    data = local_data(value)
+    if is_wrapper(data) or CODES.get(data.dtype) == PAIRS:  # float4 has neither NaN nor infinity
+        return False
     is_array = data.layout == torch.strided and not (data.is_nested or data.is_meta)
     is_float = data.dtype in CODES and (data.is_floating_point() or data.is_complex())
     # The first FSDP frees the memory of a parameter that it has sharded.

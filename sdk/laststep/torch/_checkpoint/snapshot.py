@@ -16,7 +16,7 @@ import collections
 import ctypes
 import os
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -50,12 +50,7 @@ class Snapshot:
 
     def __init__(self, targets: Iterable[Target], may_defer: bool) -> None:
         global _has_stepped
-        placed = []
-        for file, buffer, start in targets:
-            position = start
-            for piece in file.pieces:
-                placed.append((piece, buffer, position))
-                position += piece.data.nbytes
+        placed = list(_positions(targets))
         pieces = [piece for piece, _, _ in placed]
         may_defer, _has_stepped = may_defer and _may_defer(pieces), False
         self._checked = [
@@ -125,6 +120,23 @@ class Snapshot:
         vars(storage)["resize_"] = resize
         self._storages.append(storage)
         return True
+
+
+def copy_now(targets: Iterable[Target]) -> None:
+    """Copies the files' tensors into their buffers, and leaves none of that for later."""
+    placed = list(_positions(targets))
+    for piece, buffer, position in placed:
+        buffer.put(position, piece.data)
+    synchronize([piece for piece, _, _ in placed])
+
+
+def _positions(targets: Iterable[Target]) -> Iterator[tuple[Piece, Buffer, int]]:
+    """Yields each piece of the files, with its buffer and its byte offset there."""
+    for file, buffer, start in targets:
+        position = start
+        for piece in file.pieces:
+            yield piece, buffer, position
+            position += piece.data.nbytes
 
 
 def release_tensors() -> None:

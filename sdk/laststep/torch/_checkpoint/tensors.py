@@ -9,17 +9,26 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from laststep.torch._checkpoint import wrappers
+from laststep.torch._checkpoint.flat_ranges import flat_shard
+from laststep.torch._checkpoint.wrappers import is_sharded as is_sharded
 from laststep_common.formats.shard_index import Sharding
-from laststep_common.formats.tensor_files import DTYPES, Box, is_tensor
+from laststep_common.formats.tensor_files import (
+    DTYPES,
+    PAIRS,
+    SUBCLASS,
+    Box,
+    is_subclass,
+    is_tensor,
+)
 
-CODES = {getattr(torch, name): code for code, (name, _) in DTYPES.items()}
+CODES = {getattr(torch, name): code for code, (name, _) in DTYPES.items() if hasattr(torch, name)}
 """The safetensors code of each dtype that a checkpoint can hold."""
 TYPES = {code: dtype for dtype, code in CODES.items()}
 
@@ -41,7 +50,9 @@ class Piece:
     unaliased: bool = False
     """Whether it is of a parameter or of optimizer state whose memory nothing else refers to."""
     sharded: bool = False
-    """Whether it is of a DTensor."""
+    """Whether it is of a DTensor, or of a tensor that FSDP1 has sharded."""
+    frozen: bool = False
+    """Whether it is of a weight that the script built frozen, and so is not expected to change."""
 
     def part(self, box: Box) -> Piece:
         """Returns the part of this piece that lies in `box`, as a view of the same memory."""
@@ -75,12 +86,6 @@ def split_evenly(pieces: Sequence[Piece], parts: int) -> list[list[Piece]]:
     return runs
 
 
-def is_sharded(tensor: Any) -> bool:
-    """Returns whether `tensor` is a DTensor."""
-    module = sys.modules.get("torch.distributed.tensor")
-    return module is not None and isinstance(tensor, module.DTensor)
-
-
 def is_flat(tensor: torch.Tensor) -> bool:
     """Returns whether a tensor lies in CPU memory as exactly the bytes that a file would hold."""
     return tensor.is_cpu and tensor.is_contiguous() and not (tensor.is_conj() or tensor.is_neg())
@@ -98,13 +103,35 @@ def is_unaliased(data: torch.Tensor) -> bool:
 
 def local_piece(name: str, tensor: Any) -> Piece:
     """Returns the part of a tensor that is in this process, which is all of a plain tensor."""
-    if not is_sharded(tensor):
-        return Piece(name, Box.whole(tensor.shape), tensor.detach())
-    if any(placement.is_partial() for placement in tensor.placements):
+    if is_sharded(tensor) and any(placement.is_partial() for placement in tensor.placements):
         raise TypeError(f"{name} is a DTensor with a pending reduction: redistribute it first")
-    data = tensor._local_tensor.detach()
+    return Piece(name, local_box(tensor), wrappers.local_data(tensor).detach())
+
+
+def local_pieces(name: str, tensor: Any) -> list[Piece]:
+    """Does what `local_piece` does, also for a shard of FSDP1, which has several pieces or none."""
+    if (shard := flat_shard(tensor)) is None:
+        return [local_piece(name, tensor)]
+    flat = tensor.detach()
+    return [Piece(name, box, shard.range.view(flat, box)) for box in shard.range.boxes()]
+
+
+def local_box(tensor: Any) -> Box:
+    """Returns which part of a DTensor this rank holds, or all of any other tensor."""
+    if not is_sharded(tensor):
+        return Box.whole(tensor.shape)
     offsets = _shard_offsets(tensor.shape, tensor.device_mesh, tuple(tensor.placements))
-    return Piece(name, Box(offsets, tuple(data.shape)), data)
+    return Box(offsets, tuple(tensor._local_tensor.shape))
+
+
+def whole_shape(tensor: Any) -> list[int]:
+    """Returns the shape that a tensor has in a checkpoint, over all ranks."""
+    return list(shard.range.shape if (shard := flat_shard(tensor)) else tensor.shape)
+
+
+def as_bytes_if_packed(data: torch.Tensor) -> torch.Tensor:
+    """Returns a view as `uint8` of a float4 tensor, which torch may be unable to copy."""
+    return data.view(torch.uint8) if CODES.get(data.dtype) == PAIRS else data
 
 
 @functools.lru_cache(maxsize=4096)
@@ -144,7 +171,7 @@ def view_key(data: torch.Tensor) -> tuple[Any, ...]:
 
 def address_of(tensor: Any) -> tuple[Any, ...]:
     """Returns a key that is equal for tensors of one shape and type over the same memory."""
-    local = tensor._local_tensor if is_sharded(tensor) else tensor
+    local = shard.source if (shard := flat_shard(tensor)) else next(wrappers.leaves(tensor))
     if local.layout != torch.strided or local.is_nested or torch.nn.parameter.is_lazy(local):
         return (id(tensor),)
     return local_address(local)
@@ -157,12 +184,20 @@ def local_address(data: torch.Tensor) -> tuple[Any, ...]:
 
 def fits(reference: dict[str, Any], tensor: Any) -> bool:
     """Returns whether `tensor` has memory of the shape and type that a saved reference has."""
-    return (
+    if not (
         isinstance(tensor, torch.Tensor)
         and not (tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
-        and list(tensor.shape) == reference["shape"]
-        and tensor.dtype == TYPES[reference["dtype"]]
-    )
+        and whole_shape(tensor) == reference["shape"]
+        and CODES.get(tensor.dtype) == reference["dtype"]
+    ):
+        return False
+    if not is_subclass(reference):
+        return not wrappers.is_wrapper(wrappers.local_data(tensor))
+    local, saved = wrappers.local_shard(tensor), reference["inner"]
+    if wrappers.class_name(type(local)) != reference[SUBCLASS]:
+        return False
+    inner = wrappers.flatten(local)[0]
+    return inner.keys() == saved.keys() and all(fits(saved[key], inner[key]) for key in inner)
 
 
 def references(node: Any) -> Iterator[dict[str, Any]]:

@@ -16,8 +16,11 @@ from typing import Any
 
 import torch
 
+from laststep.torch._checkpoint import subclasses
 from laststep.torch._checkpoint.collector import Collector, Scope
 from laststep.torch._checkpoint.restorer import Restorer
+from laststep.torch._checkpoint.wrappers import is_wrapper, local_shard
+from laststep_common.formats.tensor_files import is_subclass
 
 _INLINE_BYTES = 4096
 _SEQUENCES: dict[str, Any] = {
@@ -48,6 +51,8 @@ def encode(value: Any, path: str, tensors: Collector, scope: Scope = Scope.OWN) 
     if type(value) is float:
         return value if math.isfinite(value) else {"$float": repr(value)}
     if isinstance(value, torch.Tensor):
+        if is_wrapper(local_shard(value)):
+            return subclasses.encode_wrapper(value, path, tensors, scope, encode, decode)
         if value.layout != torch.sparse_coo:
             return tensors.add(path, value, scope)
         parts = [value._indices(), value._values(), list(value.shape), value.is_coalesced()]
@@ -148,6 +153,9 @@ def decode(
         return each(node)
     if "$tensor" in node:
         return tensors.tensor(node, like, in_place or fill_tensors)
+    if is_subclass(node):
+        fill = in_place or fill_tensors
+        return subclasses.decode_wrapper(node, like, tensors, fill, encode, decode)
     tag = next(iter(node), "")
     if tag[:1] != "$":
         return mapping(dict, node.items())

@@ -7,8 +7,11 @@ writing all release the GIL.
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import itertools
 import logging
+import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -17,7 +20,7 @@ from typing import Any
 import torch
 
 from laststep.checkpoint import Checkpoint
-from laststep.torch._checkpoint import finite, snapshot
+from laststep.torch._checkpoint import finite, frozen, snapshot
 from laststep.torch._checkpoint.buffers import Buffer, private_buffer
 from laststep.torch._checkpoint.file_plan import TensorFile, plan_files, with_slack
 from laststep.torch._checkpoint.files import (
@@ -27,18 +30,21 @@ from laststep.torch._checkpoint.files import (
     link_share,
     write_share,
 )
+from laststep.torch._checkpoint.frozen import FrozenFile, FrozenWeights
 from laststep.torch._checkpoint.pool import Pool
 from laststep.torch._checkpoint.snapshot import Snapshot
 from laststep.torch._checkpoint.staging import Staging
 from laststep.torch._checkpoint.tensors import Piece
 from laststep.torch._checkpoint.threads import BackgroundWrite, require_storage_responding
 from laststep_common.formats import shared_memory
+from laststep_common.formats.files import rank_folder
 from laststep_common.formats.tensor_files import BLOCK, padded
 from laststep_common.log_once import LogOnce
 
 _log = logging.getLogger("laststep")
 
 _CHUNK = 8 << 20
+_CHUNKS_PER_CHECK = 8
 _Write = Callable[[Callable[[], bool]], None]
 """The part of a save that needs no live tensor. It is told whether the save has been cancelled."""
 
@@ -48,6 +54,9 @@ class Writer:
 
     def __init__(self) -> None:
         self._staging = Staging()
+        self._frozen = FrozenWeights()
+        self._frozen_staging = Staging()
+        """The memory from which frozen weights are written, which is freed once they are linked."""
         self._memory: Path | None = None
         """The root of the memory tier, if the job's saves may go there and are this State's."""
         self._last: BackgroundWrite | None = None
@@ -67,11 +76,19 @@ class Writer:
         The job calls this at `join`, and again after the first step.
         """
         training, self._is_prepared = self._is_prepared, True
+        unchanged, share = self._frozen.separate(share)
         files, device = plan_files(share), _cuda_device(share)
         size, memory = _starts(files)[-1], self._memory
         if memory is None or (pool := Pool.of(memory)) is None:
+            if unchanged and training:
+                self._reserve_for_frozen(unchanged)
             return self._staging.reserve(size, device, training)
-        needed = sum(with_slack(file.size) for file in files)
+        unwritten = sum(file.size for file in unchanged)
+        if unchanged and training:
+            with contextlib.suppress(OSError):  # now, so that a save for a notice need not
+                _keep_in_memory(memory, unchanged)
+                unwritten = 0
+        needed = sum(with_slack(file.size) for file in files) + unwritten
         shared_memory.announce(memory, needed)
         staging, log_once = self._staging, self._log_once
 
@@ -99,17 +116,21 @@ class Writer:
         if self._last is not None and not checkpoint.blocking:
             self._last.wait()
             if self._last.abandoned:
-                self._staging = Staging()  # that write may still read the old one
+                # That write may still read the old buffers.
+                self._staging, self._frozen_staging = Staging(), Staging()
             self._last = None
         snapshot.synchronize(share)
         # A device checks its tensors in a small part of the time that it takes to copy them. Those
         # on the host are checked later, in their copies.
         _check_finite(checkpoint, [each for each in share if not each.data.is_cpu])
+        unchanged, share = self._frozen.separate(share)
+        write_frozen = self._place_frozen(checkpoint, unchanged) if unchanged else None
         write: _Write | None
         if checkpoint.memory and (pool := Pool.of(checkpoint.memory)):
-            write = self._copy_to_pool(pool, checkpoint, index, share)
+            write = self._copy_to_pool(pool, checkpoint, index, share, bool(unchanged))
         else:
-            write = self._copy_to_staging(checkpoint, index, share)
+            write = self._copy_to_staging(checkpoint, index, share, bool(unchanged))
+        write = _in_turn(write, write_frozen)
         if checkpoint.blocking or write is None:
             if write is not None:
                 write(lambda: False)
@@ -121,8 +142,50 @@ class Writer:
         )
         return self._last.future
 
+    def _place_frozen(self, checkpoint: Checkpoint, wanted: Sequence[FrozenFile]) -> _Write | None:
+        """Makes this rank's folder, links the frozen files, and returns what writes the rest."""
+        if not checkpoint.memory:
+            require_storage_responding()
+        folder = checkpoint.directory / rank_folder(checkpoint.rank)
+        folder.mkdir(parents=True)
+        if checkpoint.memory:
+            kept = _keep_in_memory(checkpoint.memory, wanted)
+            lacking = frozen.link_from(kept, checkpoint, wanted)
+        else:
+            lacking = self._frozen.link(checkpoint, wanted)
+        if not lacking:
+            self._frozen_staging.release()
+            return None
+        buffer = None if checkpoint.blocking else self._reserve_for_frozen(lacking).result()
+        if buffer is None:
+            contents = [_from_tensors(file.tensors, _CHUNK) for file in lacking]
+        else:
+            files = [file.tensors for file in lacking]
+            targets = [(file, buffer, at) for file, at in zip(files, _starts(files), strict=False)]
+            snapshot.copy_now(targets)
+            contents = [_from_buffer(*target) for target in targets]
+
+        def write(is_cancelled: Callable[[], bool]) -> None:
+            names = frozen.write(folder, zip(lacking, contents, strict=True), is_cancelled)
+            for file, name in zip(lacking, names, strict=True):
+                frozen.declare(checkpoint, file, name)
+
+        if buffer is not None:
+            return write
+        write(lambda: False)
+        return None
+
+    def _reserve_for_frozen(self, lacking: Sequence[FrozenFile]) -> Future[Buffer | None]:
+        files = [file.tensors for file in lacking]
+        return self._frozen_staging.reserve(_starts(files)[-1], _cuda_device(files[0].pieces))
+
     def _copy_to_pool(
-        self, pool: Pool, checkpoint: Checkpoint, index: Any, share: Sequence[Piece]
+        self,
+        pool: Pool,
+        checkpoint: Checkpoint,
+        index: Any,
+        share: Sequence[Piece],
+        has_folder: bool,
     ) -> _Write:
         """Copies `share` into pool files, and returns what makes those the checkpoint's files."""
         self._staging.release()
@@ -140,14 +203,15 @@ class Writer:
         def write(is_cancelled: Callable[[], bool]) -> None:
             try:
                 _check_finite(checkpoint, copy.complete())
-                link_share(checkpoint, index, [each.path for each in taken], labels, is_cancelled)
+                paths = [each.path for each in taken]
+                link_share(checkpoint, index, paths, labels, is_cancelled, has_folder)
             finally:
                 pool.give_back(taken)
 
         return write
 
     def _copy_to_staging(
-        self, checkpoint: Checkpoint, index: Any, share: Sequence[Piece]
+        self, checkpoint: Checkpoint, index: Any, share: Sequence[Piece], has_folder: bool
     ) -> _Write | None:
         """Copies `share` into the staging buffer, and returns what writes the files from there.
 
@@ -165,7 +229,8 @@ class Writer:
         if buffer is None:
             _check_finite(checkpoint, [each for each in share if each.data.is_cpu])
             chunk = min(_CHUNK, padded(starts[-1] // (32 * THREADS) + 16 * BLOCK))
-            write_share(checkpoint, index, [_from_tensors(file, chunk) for file in files], labels)
+            direct = [_from_tensors(file, chunk) for file in files]
+            write_share(checkpoint, index, direct, labels, has_folder=has_folder)
             return None
         targets = [(file, buffer, start) for file, start in zip(files, starts, strict=False)]
         copy = Snapshot(targets, _may_defer(checkpoint))
@@ -173,9 +238,51 @@ class Writer:
 
         def write(is_cancelled: Callable[[], bool]) -> None:
             _check_finite(checkpoint, copy.complete())
-            write_share(checkpoint, index, contents, labels, is_cancelled)
+            write_share(checkpoint, index, contents, labels, is_cancelled, has_folder)
 
         return write
+
+
+def _in_turn(first: _Write | None, second: _Write | None) -> _Write | None:
+    """Returns what runs both of two writes, of which either may be missing."""
+    if first is None or second is None:
+        return first or second
+
+    def write(is_cancelled: Callable[[], bool]) -> None:
+        first(is_cancelled)
+        second(is_cancelled)
+
+    return write
+
+
+def _keep_in_memory(memory: Path, wanted: Sequence[FrozenFile]) -> Path:
+    """Makes this rank's folder of frozen files in the memory tier hold `wanted`, and returns it.
+
+    The folder outlasts a restart in place. Raises `OSError` if the tier has no room.
+    """
+    folder = memory / shared_memory.POOL / f"frozen-{os.environ.get('LOCAL_RANK', '0')}"
+    folder.mkdir(parents=True, exist_ok=True)
+    found = frozen.find(folder, wanted)
+    for stale in set(folder.iterdir()).difference(found):
+        stale.unlink(missing_ok=True)
+    if lacking := [file for file, path in zip(wanted, found, strict=True) if path is None]:
+        frozen.write(folder, [(file, _within_room(memory, file)) for file in lacking])
+    return folder
+
+
+def _within_room(memory: Path, file: FrozenFile) -> Chunks:
+    """Yields a frozen file's content, and raises `OSError` once the memory tier has no room."""
+    # Again and again, since the pod's other ranks fill the tier at the same time.
+    for number, chunk in enumerate(_from_tensors(file.tensors, _CHUNK)):
+        if number % _CHUNKS_PER_CHECK == 0 and not shared_memory.has_room(
+            memory, file.size - number * _CHUNK
+        ):
+            raise OSError(
+                errno.ENOSPC,
+                "the memory tier has no room for this rank's frozen weights. Raise the container's "
+                "memory limit",
+            )
+        yield chunk
 
 
 def _may_defer(checkpoint: Checkpoint) -> bool:

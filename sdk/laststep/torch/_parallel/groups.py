@@ -11,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from laststep.torch._checkpoint.tensors import is_sharded
 from laststep.torch._introspection.heap import instances
+from laststep.torch._parallel import fsdp1
 from laststep.torch._parallel.layout import Group, Role, role_of
 
 
@@ -70,6 +71,9 @@ def groups_of(modules: list[nn.Module], tensors: Iterable[Any], wrappers: list[A
     fsdp = {group.mesh_info.mesh for group in fsdp_groups(modules)}
     reducing = [Group("fully_shard's mesh", Role.DATA, ranks_of(mesh)) for mesh in fsdp]
     reducing += [Group("DDP's group", Role.DATA, ranks_of(w.process_group)) for w in wrappers]
+    units = (unit for module in modules for unit in fsdp1.Units(module).wrappers())
+    flat = dict.fromkeys(ranks for unit in units for ranks in fsdp1.groups_of(unit))
+    reducing += [Group("FullyShardedDataParallel's group", Role.DATA, ranks) for ranks in flat]
     sharded = {each.device_mesh for each in tensors if is_sharded(each)}
     held = [group for mesh in fsdp | sharded for group in dimensions(mesh)]
     found = reducing + _with_roles(held, sharded, reducing)

@@ -11,7 +11,6 @@ from torch import nn
 from laststep.torch._changes.digests import generator_state
 from laststep.torch._changes.schedules import is_scheduler
 from laststep.torch._data import other_loaders
-from laststep.torch._introspection.heap import is_a
 from laststep.torch._state.deepspeed import engine as deepspeed
 from laststep.torch._state.items import (
     AttributesOf,
@@ -81,13 +80,8 @@ def parameters_in(items: Iterable[Item]) -> dict[int, tuple[str, Any]]:
 
 
 def _require_supported(name: str, value: Any) -> None:
-    """Raises `TypeError` if `value` uses FSDP1, or is only a part of a DeepSpeed engine."""
+    """Raises `TypeError` if `value` is only a part of a DeepSpeed engine."""
     parts = list(value.modules()) if isinstance(value, nn.Module) else [value]
-    if any(is_a(part, "FullyShardedDataParallel") for part in parts):
-        raise TypeError(
-            f"{name} uses FSDP1 (FullyShardedDataParallel), which State cannot save: shard it "
-            "with fully_shard (FSDP2) instead"
-        )
     if any(map(deepspeed.needs_its_engine, parts)):
         raise TypeError(
             f"{name} holds a DeepSpeed engine or a part of one: {deepspeed.PASS_THE_ENGINE}"

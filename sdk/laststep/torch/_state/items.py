@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,12 +14,16 @@ from laststep.torch._changes.digests import generator_state, set_generator_state
 from laststep.torch._changes.object_graph import is_data, tensors_in, unwrap
 from laststep.torch._changes.schedules import is_scheduler
 from laststep.torch._checkpoint.collector import Collector, Scope, Scopes
+from laststep.torch._checkpoint.flat_ranges import flat_shard
 from laststep.torch._checkpoint.restorer import Restorer
-from laststep.torch._checkpoint.tensors import CODES, TYPES, fits
+from laststep.torch._checkpoint.tensors import TYPES, fits, whole_shape
 from laststep.torch._checkpoint.values import NotSaved, Template, decode, encode, templates_in
-from laststep_common.formats.tensor_files import DTYPES, is_tensor
+from laststep.torch._checkpoint.wrappers import class_name, is_wrapper, local_data, local_shard
+from laststep.torch._parallel import fsdp1
+from laststep.torch._state import quantized_layers
+from laststep_common.formats.tensor_files import DTYPES, SUBCLASS, is_subclass, is_tensor
 
-_WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module)\.")
+_WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 
 
 class AttributesOf:
@@ -239,6 +243,12 @@ class Module(Item):
     kind = "module"
     precedence = 0
 
+    def __init__(self, name: str, value: Any) -> None:
+        super().__init__(name, value)
+        self.units = fsdp1.Units(value)
+        self._frozen: set[str] = set()
+        """The keys of the weights that the script has built frozen."""
+
     def _bare(self) -> nn.Module:
         """Returns the module inside any wrappers."""
         return unwrap(self.value)
@@ -248,13 +258,56 @@ class Module(Item):
         return {_plain(key): each for key, each in found}
 
     def record_as_built(self) -> None:
-        """Records the shapes of the module's parameters and buffers as the script built them."""
+        """Records the shapes of the module's parameters and buffers as the script built them.
+
+        Raises `TypeError` if the module could not load its own `state_dict`.
+        """
+        self._require_loadable()
+        entries = self.entries().items()
+        self._frozen = {
+            k for k, v in entries if isinstance(v, nn.Parameter) and not v.requires_grad
+        }
+        self._frozen.update(map(_plain, self._scale_keys()))
         self._built_buffers = {key: _shape_of(each) for key, each in self._buffers().items()}
         self._built_parameters = self._parameter_shapes()
 
+    def _scale_keys(self) -> list[str]:
+        """Returns the keys under which the layers of bitsandbytes say how they are quantized."""
+        layers = quantized_layers.layers(self._bare())
+        return [path + key for path, each in layers for key in quantized_layers.scale_keys(each)]
+
+    def _require_loadable(self) -> None:
+        """Tries a load if the `state_dict` has keys beside those of the parameters and buffers."""
+        bare, state = self._bare(), self._state_dict(keep_vars=True)
+        parameters = bare.named_parameters(remove_duplicate=False)
+        own = {_plain(key): each for key, each in parameters} | self._buffers()
+        extra = [
+            key for key in state if _plain(key) not in own and not key.endswith("_extra_state")
+        ]
+        present = {_plain(key): each for key, each in state.items()}
+        # Only if it has the weights themselves, or the trial might change them.
+        if not extra or any(present.get(_plain(k)) is not v for k, v in bare.named_parameters()):
+            return
+        try:
+            self._load_state_dict(self._state_dict())
+        except Exception as error:
+            raise TypeError(
+                f"{self.name} cannot load its own state_dict(), so it could not resume: {error}. "
+                "Make its load_state_dict() take every key that its state_dict() returns"
+            ) from error
+
+    def why_unresumable(self) -> str | None:
+        """Returns why a checkpoint taken now would not resume the module exactly, or `None`."""
+        if not self.units.holds_unreduced_gradients():
+            return None
+        return (
+            "a step ended while FullyShardedDataParallel held gradients from no_sync(), which "
+            "cannot be saved: count one step for each optimizer update, not for each pass"
+        )
+
     def _parameter_shapes(self) -> dict[str, Any]:
         entries = self.entries().items()
-        return {key: each.shape for key, each in entries if isinstance(each, nn.Parameter)}
+        return {key: (*whole_shape(v),) for key, v in entries if isinstance(v, nn.Parameter)}
 
     def new_parameters(self) -> list[str]:
         """Returns the names of the parameters that were added, removed or resized since `join`."""
@@ -268,6 +321,8 @@ class Module(Item):
 
     def add_missing_parts(self, saved: Any, metadata: Mapping[str, Any]) -> None:
         """Registers the buffers that the saved run had added, or had given another shape."""
+        for prefix, layer in quantized_layers.layers(self._bare()):
+            quantized_layers.cast_bias(layer, saved.get(_plain(f"{prefix}bias")))
         wanted = [key for key in metadata.get("new_buffers", ()) if is_tensor(saved.get(key))]
         modules = self._bare().named_modules(remove_duplicate=False) if wanted else ()
         owners = {_plain(f"{path}.").removesuffix("."): module for path, module in modules}
@@ -276,7 +331,7 @@ class Module(Item):
             owner, node = owners.get(path), saved[key]
             if owner is not None and not fits(node, owner._buffers.get(name)):
                 on_gpu = node["device"] == "cuda" and torch.cuda.is_available()
-                device = "cuda" if on_gpu else "cpu"
+                device = (gpu_of(self.value.parameters()) or "cuda") if on_gpu else "cpu"
                 vars(owner).pop(name, None)
                 empty = torch.empty(node["shape"], dtype=TYPES[node["dtype"]], device=device)
                 owner.register_buffer(name, empty)
@@ -286,20 +341,35 @@ class Module(Item):
         return tensors_in(self.entries())
 
     def entries(self) -> dict[str, Any]:
-        """Returns the module's `state_dict` with the live parameters, and no wrappers' prefixes."""
-        state = self._bare().state_dict(keep_vars=True)
-        return {_plain(key): value for key, value in state.items()}
+        """Returns the module's `state_dict` with the live parameters, and no wrappers' prefixes.
+
+        Under FSDP1 it has this rank's range of each original parameter.
+        """
+        state = self._state_dict(keep_vars=True)
+        entries = {_plain(key): each for key, each in state.items() if not fsdp1.is_flat_key(key)}
+        return entries | self._shards()
+
+    def _shards(self) -> dict[str, Any]:
+        return {_plain(key): each for key, each in self.units.shards(self._bare()).items()}
+
+    def _state_dict(self, **options: Any) -> dict[str, Any]:
+        with self.units.bypassed():
+            state: dict[str, Any] = self._bare().state_dict(**options)
+        return state
 
     def named_tensors(self) -> Iterable[tuple[str, Any]]:
         """Returns the tensors in the module's `state_dict`, each with its name in the State."""
-        return _tensors_in(self.name, self.entries())
+        for name, tensor in _tensors_in(self.name, self.entries()):
+            yield name, shard.source if (shard := flat_shard(tensor)) else tensor
 
     def save(self, tensors: Collector, scopes: Scopes) -> Any:
         """Returns the module's `state_dict` as JSON data, and adds its tensors to the save."""
-        return {
-            key: encode(value, f"{self.name}/{key}", tensors, scopes.get(id(value), Scope.OWN))
-            for key, value in self.entries().items()
-        }
+        saved = {}
+        for key, value in self.entries().items():
+            scope, tensors.adding_frozen = scopes.get(id(value), Scope.OWN), key in self._frozen
+            saved[key] = encode(value, f"{self.name}/{key}", tensors, scope)
+        tensors.adding_frozen = False
+        return saved
 
     def differences(self, saved: Any) -> Iterator[str]:
         """Yields a line for each key that the checkpoint or the module lacks, or that has changed.
@@ -307,6 +377,8 @@ class Module(Item):
         A change is another shape or type of a parameter.
         """
         entries = self.entries()
+        # The text that describes a quantized weight changes its length with the weight's values.
+        scales = {_plain(key) for key in self._scale_keys() if ".quant_state." not in key}
         for key in saved:
             if key not in entries:
                 yield f"{self.name}/{key}: only in the checkpoint"
@@ -314,7 +386,7 @@ class Module(Item):
             if key not in saved:
                 yield f"{self.name}/{key}: not in the checkpoint"
             # Buffers are left to load_state_dict, in which some modules resize theirs.
-            elif isinstance(value, nn.Parameter) and not fits(saved[key], value):
+            elif (isinstance(value, nn.Parameter) or key in scales) and not fits(saved[key], value):
                 yield _mismatch(f"{self.name}/{key}", saved[key], value)
 
     def templates(self, saved: Any) -> Iterable[Template]:
@@ -323,13 +395,51 @@ class Module(Item):
 
     def load(self, saved: Any, tensors: Restorer) -> None:
         """Reads the saved tensors into the module in place, and calls its `load_state_dict`."""
-        state = self._bare().state_dict()
+        state, entries = self._state_dict(), self.entries()
+        # A detached wrapper subclass is another object, which may lack some of its attributes.
+        live = {key: each for key, each in entries.items() if flat_shard(each) or _wraps(each)}
+        loaded = {key: decode(saved[key], each, tensors, True) for key, each in live.items()}
         for key, value in state.items():
-            node = saved[_plain(key)]
-            state[key] = decode(node, value, tensors, in_place=is_tensor(node))
+            if fsdp1.is_flat_key(key) or flat_shard(live.get(_plain(key))):
+                continue
+            if _plain(key) in loaded:
+                state[key] = loaded[_plain(key)]
+            else:
+                node = saved[_plain(key)]
+                state[key] = decode(node, value, tensors, is_tensor(node) or is_subclass(node))
         tensors.read()
+        quantized_layers.restore_offsets(self._bare(), state)
         # Copies nothing that was read in place, but runs the module's own loading code.
-        self._bare().load_state_dict(state)
+        self._load_state_dict(state, {id(each) for each in live.values()})
+        self.units.drop_gathered_weights()
+
+    def _load_state_dict(self, state: dict[str, Any], filled: Collection[int] = ()) -> None:
+        """Calls the module's `load_state_dict`, without the keys that it could not take.
+
+        `filled` has the `id` of each wrapper subclass that is restored already, since such a class
+        need not implement `copy_`.
+        """
+        left_out = {*self._scale_keys(), *(key for key in state if id(state[key]) in filled)}
+        for key in left_out:
+            state.pop(key, None)
+        with self.units.bypassed():
+            bare = self._bare()
+            if not left_out and type(bare).load_state_dict is not nn.Module.load_state_dict:
+                bare.load_state_dict(state)
+            # A missing key is one that the module's own `state_dict` leaves out.
+            elif unknown := getattr(
+                bare.load_state_dict(state, strict=False), "unexpected_keys", 0
+            ):
+                raise RuntimeError(f"load_state_dict() does not know the keys {unknown}")
+
+
+def gpu_of(tensors: Iterable[Any]) -> torch.device | None:
+    """Returns the device of the first CUDA tensor. A script may never make it the current one."""
+    return next((each.device for each in tensors if each.is_cuda), None)
+
+
+def _wraps(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and is_wrapper(local_shard(value))
 
 
 def entries_of(value: Any) -> list[tuple[Any, Any]]:
@@ -371,5 +481,11 @@ def _only_data(value: Any) -> Any:
 def _mismatch(name: str, saved: dict[str, Any], tensor: torch.Tensor) -> str:
     """Returns a line that says how a saved tensor's type and shape differ from a live tensor's."""
     before = f"{DTYPES[saved['dtype']][0]} {saved['shape']}"
-    now = f"{DTYPES[CODES[tensor.dtype]][0]} {list(tensor.shape)}"
+    now = f"{str(tensor.dtype).removeprefix('torch.')} {whole_shape(tensor)}"
+    if is_subclass(saved):
+        before += f" as {saved[SUBCLASS]}"
+    if is_wrapper(local := local_data(tensor)):
+        now += f" as {class_name(type(local))}"
+    if before == now:
+        now = "with other inner tensors"
     return f"{name}: {before} in the checkpoint, {now} now"

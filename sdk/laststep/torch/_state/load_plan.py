@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from laststep._adapters.base import Fetch
-from laststep.torch._checkpoint.tensors import is_sharded, local_piece, references
+from laststep.torch._checkpoint.flat_ranges import flat_shard
+from laststep.torch._checkpoint.tensors import is_sharded, local_pieces, references, whole_shape
 from laststep.torch._parallel import resize
 from laststep.torch._parallel.layout import Layout
 from laststep.torch._parallel.ranks import rank_and_world_size
@@ -27,6 +28,8 @@ def plan(
     """Fetches what `rank` loads of a checkpoint of `writers` ranks, as `Adapter.plan_load` does."""
     first = Stored(fetch([group(rank % writers, INDEX)]), rank % writers)
     source = resize.source_of(rank, rank_and_world_size()[1], layout, first.index)
+    if not source.unchanged and any("flat" in each for each in references(first.index)):
+        return False  # under FSDP1, an optimizer's counters may be with any rank
     # The check of a resize also reads rank 0's record of which modules have changed.
     indexed = {source.writer, *source.compared, *(() if source.unchanged else (0,))}
     directory = fetch([group(each, INDEX) for each in indexed])
@@ -46,17 +49,18 @@ def plan(
 
 def _loaded(items: Sequence[Item], stored: Stored) -> Iterator[Read]:
     """Yields the part of each saved tensor that a load reads."""
-    boxes: dict[int, Box] = {}
+    boxes: dict[int, list[Box]] = {}
     for item in items:
         saved = stored.index["items"].get(item.name, {})
         if saved.get("kind") == item.kind and any("sharded" in each for each in references(saved)):
             for reference, like in item.templates(saved["value"]):
-                if is_sharded(like) and list(like.shape) == reference["shape"]:
-                    boxes[id(reference)] = local_piece("", like).box
+                is_part = is_sharded(like) or flat_shard(like)
+                if is_part and whole_shape(like) == reference["shape"]:
+                    boxes[id(reference)] = [piece.box for piece in local_pieces("", like)]
     for reference in references(stored.index):
-        box = boxes.get(id(reference)) or Box.whole(reference["shape"])
-        if box.count:
-            yield reference, box
+        for box in boxes.get(id(reference), [Box.whole(reference["shape"])]):
+            if box.count:
+                yield reference, box
 
 
 def _compared(ours: Stored, theirs: Stored) -> list[Read]:

@@ -4,22 +4,26 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
 
+from laststep.torch._checkpoint import flat_ranges
 from laststep.torch._checkpoint.collector import Collector, Scope, Scopes
 from laststep.torch._checkpoint.restorer import Restorer
 from laststep.torch._checkpoint.tensors import fits
 from laststep.torch._checkpoint.values import Template, decode, encode
 from laststep.torch._introspection.heap import is_a
+from laststep.torch._parallel import fsdp1
 from laststep.torch._state.items import Item
-from laststep_common.formats.tensor_files import is_tensor
+from laststep_common.formats.tensor_files import is_subclass, is_tensor
 
 Parameters = Callable[[], Mapping[int, tuple[str, Any]]]
 """A function that returns each of the State's tensors with its name, by the tensor's `id`."""
+_COUNTERS = ("step", "mu_product", "eta", "mu")
+"""The keys under which PyTorch's optimizers keep one number for a whole parameter."""
 
 
 class OpaqueOptimizer(Item):
@@ -96,11 +100,28 @@ class OpaqueOptimizer(Item):
 
     def save(self, tensors: Collector, scopes: Scopes) -> Any:
         """Returns the optimizer's own `state_dict` as JSON data, with its parameters' names."""
-        return {"names": self._names(), "state": super().save(tensors, scopes)}
+        with _requiring_rebuildable(tensors):
+            state = encode(self.value.state_dict(), self.name, tensors, self._scope(scopes))
+        return {"names": self._names(), "shapes": self._shapes(), "state": state}
+
+    def _scope(self, scopes: Scopes) -> Scope:
+        """Returns who writes the state. An unknown optimizer may spread it over the ranks."""
+        return Scope.OWN
+
+    def _parameters(self) -> list[Any]:
+        return [parameter for group in self.value.param_groups for parameter in group["params"]]
+
+    def _shapes(self) -> list[list[list[int]]]:
+        return [[list(each.shape) for each in group["params"]] for group in self.value.param_groups]
 
     def differences(self, saved: Any) -> Iterator[str]:
-        """Yields a line if the parameters are in another order than in the checkpoint."""
-        return self._reordered(saved)
+        """Yields a line if the parameters are in another order or shape than in the checkpoint."""
+        yield from self._reordered(saved)
+        # FSDP1 gives an optimizer its shards, whose shapes follow from the number of ranks.
+        shapes = zip(_flat(saved.get("shapes", [])), _flat(self._shapes()), strict=False)
+        for index, (before, now) in enumerate(shapes):
+            if before != now:
+                yield f"{self.name}/{index}: {before} in the checkpoint, {now} now"
 
     def templates(self, saved: Any) -> Iterable[Template]:
         """Returns the saved tensors with those that the optimizer has created so far."""
@@ -112,6 +133,40 @@ class OpaqueOptimizer(Item):
             super().load(saved["state"], tensors)
 
 
+class BitsAndBytesOptimizer(OpaqueOptimizer):
+    """The item for an optimizer of bitsandbytes.
+
+    Its `load_state_dict` holds the state twice on the GPU, and turns paged tensors into plain ones.
+    So the optimizer creates its own tensors, and the load fills those.
+    """
+
+    def _scope(self, scopes: Scopes) -> Scope:
+        trained = [each for each in self._parameters() if self.value.state.get(each)]
+        is_replicated = all(scopes.get(id(each)) is Scope.REPLICATED for each in trained)
+        return Scope.REPLICATED if is_replicated else Scope.OWN
+
+    def load(self, saved: Any, tensors: Restorer) -> None:
+        """Restores the groups' settings and each parameter's state, in place."""
+        optimizer, parameters = self.value, self._parameters()
+        groups = list(enumerate(optimizer.param_groups))
+        places = [(group, n, i) for n, group in groups for i in range(len(group["params"]))]
+        stepped = {index for index, node in saved["state"]["state"].get("$dict", ()) if node}
+        optimizer.check_overrides()  # which decides the number of bits for each parameter
+        for index, (group, *position) in enumerate(places):
+            if index not in stepped:
+                optimizer.state.pop(parameters[index], None)
+            elif not optimizer.state.get(parameters[index]):
+                optimizer.init_state(group, parameters[index], *position)
+        loaded = decode(saved["state"], optimizer.state_dict(), tensors, fill_tensors=True)
+        tensors.read()
+        for index in stepped:
+            values = loaded["state"][index]
+            nested = [values.pop(key) for key in list(values) if isinstance(values[key], dict)]
+            _refill(optimizer.state[parameters[index]], dict(ChainMap(values, *nested)))
+        for group, settings in zip(optimizer.param_groups, loaded["param_groups"], strict=False):
+            _refill(group, settings | {"params": group["params"]})
+
+
 class Optimizer(OpaqueOptimizer):
     """The item for an optimizer with PyTorch's usual `state_dict`.
 
@@ -120,19 +175,33 @@ class Optimizer(OpaqueOptimizer):
 
     kind = "optimizer"
     precedence = 1
+    is_partition = False
+    """Whether the optimizer is one rank's part of a `ZeroRedundancyOptimizer`."""
 
-    def _parameters(self) -> list[Any]:
-        return [parameter for group in self.value.param_groups for parameter in group["params"]]
+    def flat_ranges(self) -> dict[int, flat_ranges.FlatRange]:
+        """Returns which range of each parameter FSDP1 has given this rank, by its index.
+
+        It is empty unless the optimizer is PyTorch's, whose state can be cut as the parameter is.
+        """
+        if self.is_partition or not type(self.value).__module__.startswith("torch.optim."):
+            return {}
+        found = enumerate(map(fsdp1.range_of, self._parameters()))
+        return {index: part for index, part in found if part}
 
     def _shapes(self) -> list[list[list[int]]]:
-        return [[list(each.shape) for each in group["params"]] for group in self.value.param_groups]
+        ranges, indices = self.flat_ranges(), itertools.count()
+        return [
+            [list(part.shape) if (part := ranges.get(next(indices))) else each for each in group]
+            for group in super()._shapes()
+        ]
 
     def save(self, tensors: Collector, scopes: Scopes) -> Any:
         """Returns each parameter's name, shape and optimizer state, and the groups' settings."""
         rest = dict(self.value.state_dict())
         parameters = dict(enumerate(self._parameters()))
         # Optimizers from elsewhere may spread their state over the ranks, even under DDP.
-        mirrored = type(self.value).__module__.startswith("torch.optim.")
+        mirrored = type(self.value).__module__.startswith(("torch.optim.", "torchao.optim.adam"))
+        ranges = self.flat_ranges()
         names = self._names()
         labels = dict(enumerate(_flat(names)))
         state = []
@@ -140,8 +209,13 @@ class Optimizer(OpaqueOptimizer):
             scope = scopes.get(id(parameters.get(index)), Scope.OWN) if mirrored else Scope.OWN
             # Ranks share the writing by this path, and need not list their parameters alike.
             path = f"{self.name}/{labels.get(index) or index}"
-            state.append([index, encode(values, path, tensors, scope)])
+            marked = _marked(values, parameters.get(index), ranges.get(index))
+            with _requiring_rebuildable(tensors):
+                state.append([index, encode(marked, path, tensors, scope)])
+        # A rank keeps no state for a parameter of which it has no element.
+        elsewhere = [[index, part.first_holder] for index, part in ranges.items() if not part.count]
         return {
+            **({"elsewhere": elsewhere} if elsewhere else {}),
             "names": names,
             "shapes": self._shapes(),
             "state": state,
@@ -174,12 +248,14 @@ class Optimizer(OpaqueOptimizer):
             return  # the load has yet to add groups
         parameters = dict(enumerate(self._parameters()))
         moves = _moves(saved["names"], self._names()[: len(saved["names"])])
-        present = self.value.state_dict()["state"]
+        present, ranges = self.value.state_dict()["state"], self.flat_ranges()
         for index, node in saved["state"]:
             index = moves.get(index, index)
             old = present[index] if isinstance(present.get(index), dict) else {}
             for key, one in node.items() if isinstance(node, dict) else ():
-                if is_tensor(one):
+                if is_tensor(one) and index in ranges:
+                    yield one, flat_ranges.mark(parameters[index], ranges[index])
+                elif is_tensor(one):
                     yield one, old[key] if fits(one, old.get(key)) else parameters.get(index)
 
     def load(self, saved: Any, tensors: Restorer) -> None:
@@ -194,10 +270,15 @@ class Optimizer(OpaqueOptimizer):
         state = {
             i: each for i, each in present["state"].items() if i in parameters and i not in moves
         }
-        for index, node in saved["state"]:
-            index = moves.get(index, index)
-            old = present["state"].get(index)
-            state[index] = decode_state(node, parameters.get(index), old, tensors)
+        ranges = self.flat_ranges()
+        for index, node in self._own_state(saved, moves, tensors).items():
+            parameter, old = parameters.get(index), present["state"].get(index)
+            if (part := ranges.get(index)) and not (part.count or old):
+                continue
+            if part:
+                old = _marked(old, parameter, part)
+                parameter = flat_ranges.mark(parameters[index], part)
+            state[index] = decode_state(node, parameter, old, tensors)
         rest = decode(saved["rest"], None, tensors)
         rest["param_groups"] += present["param_groups"][count:]
         for group, now in zip(rest["param_groups"], optimizer.param_groups, strict=True):
@@ -219,6 +300,18 @@ class Optimizer(OpaqueOptimizer):
             for (index, key), value in direct.items():
                 optimizer.state[parameters[index]][key] = value.to(parameters[index].device)
 
+    def _own_state(self, saved: Any, moves: dict[int, int], tensors: Restorer) -> dict[int, Any]:
+        """Returns each parameter's saved state, by the index that the parameter has now.
+
+        After a resize under FSDP1, a rank may hold a parameter whose state another has saved.
+        """
+        state, parameters = dict(saved["state"]), self._parameters()
+        for index, rank in saved.get("elsewhere", ()):
+            if parameters[moves[index]].numel():
+                theirs = dict(tensors.item_saved_by(rank, self.name)["state"])
+                state |= {index: theirs[index]} if index in theirs else {}
+        return {moves.get(index, index): node for index, node in state.items()}
+
 
 class ZeroOptimizer(Optimizer):
     """The item for a `ZeroRedundancyOptimizer`.
@@ -230,7 +323,13 @@ class ZeroOptimizer(Optimizer):
 
     def _local(self) -> Optimizer:
         """Returns an item for the inner optimizer, which holds this rank's part of the state."""
-        return Optimizer(self.name, self.value.optim, self._state_parameters)
+        local = Optimizer(self.name, self.value.optim, self._state_parameters)
+        local.is_partition = True
+        return local
+
+    def flat_ranges(self) -> dict[int, flat_ranges.FlatRange]:
+        """Returns no ranges, since each rank saves its own partition."""
+        return {}
 
     def tensors(self) -> Iterable[Any]:
         """Returns the tensors in this rank's part of the optimizer state."""
@@ -277,6 +376,8 @@ def optimizer_item(name: str, optimizer: Any, parameters: Parameters) -> OpaqueO
     """Returns an item of the kind that can save `optimizer`."""
     if is_a(optimizer, "ZeroRedundancyOptimizer"):
         return ZeroOptimizer(name, optimizer, parameters)
+    if type(optimizer).state_dict.__module__.startswith("bitsandbytes."):
+        return BitsAndBytesOptimizer(name, optimizer, parameters)
     has_usual_state = type(optimizer).state_dict is torch.optim.Optimizer.state_dict
     return (Optimizer if has_usual_state else OpaqueOptimizer)(name, optimizer, parameters)
 
@@ -304,6 +405,30 @@ def keeping_references(optimizer: Any) -> Iterator[None]:
         optimizer.param_groups = groups
     if optimizer.state is not state:
         optimizer.state = state
+
+
+@contextlib.contextmanager
+def _requiring_rebuildable(tensors: Collector) -> Iterator[None]:
+    """Raises `TypeError` if the block saves a tensor subclass that a load could not build."""
+    count = len(tensors.in_place_only)
+    yield
+    for path in tensors.in_place_only[count:]:
+        raise TypeError(
+            f"{path} is of a tensor subclass that cannot be built again without pickle. Have its "
+            "__tensor_flatten__ return only numbers, strings, dtypes and containers of them"
+        )
+
+
+def _marked(state: Any, parameter: Any, part: flat_ranges.FlatRange | None) -> Any:
+    """Returns a parameter's state, with a mark on each tensor that FSDP1 has cut as it has that."""
+    if part is None or not isinstance(state, dict):
+        return state
+    return {
+        key: flat_ranges.mark(value, part)
+        if key not in _COUNTERS and torch.is_tensor(value) and value.shape == parameter.shape
+        else value
+        for key, value in state.items()
+    }
 
 
 def _refill(old: dict[Any, Any], new: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -368,13 +493,10 @@ def _keep_own_names(saved_group: dict[str, Any], group: dict[str, Any]) -> None:
         saved_group["param_names"] = group["param_names"]
 
 
-def _templates(node: Any, parameter: Any) -> Any:
-    """Returns the `like` argument for `decode` that puts optimizer state on `parameter`'s device.
-
-    It maps each key of the saved state `node`, such as `exp_avg`, to the parameter, whose mesh is
-    used too.
-    """
-    return dict.fromkeys(node, parameter) if isinstance(node, dict) else None
+def _template(key: str, parameter: Any) -> Any:
+    """Returns the tensor whose device, mesh and shard a parameter's new state under `key` gets."""
+    shard = flat_ranges.flat_shard(parameter)
+    return shard.source if shard and key in _COUNTERS else parameter
 
 
 def decode_state(node: Any, parameter: Any, old: Any, tensors: Restorer) -> Any:
@@ -383,10 +505,11 @@ def decode_state(node: Any, parameter: Any, old: Any, tensors: Restorer) -> Any:
     New tensors get the device and the mesh of the parameter.
     """
     if not (old and isinstance(old, dict) and isinstance(node, dict) and node.keys() & old.keys()):
-        return decode(node, _templates(node, parameter), tensors)
+        like = {key: _template(key, parameter) for key in node} if isinstance(node, dict) else None
+        return decode(node, like, tensors)
     return {
         key: decode(one, old[key], tensors, fill_tensors=True)
-        if key in old and (not is_tensor(one) or fits(one, old[key]))
-        else decode(one, parameter, tensors)
+        if key in old and (not (is_tensor(one) or is_subclass(one)) or fits(one, old[key]))
+        else decode(one, _template(key, parameter), tensors)
         for key, one in node.items()
     }

@@ -10,8 +10,8 @@ from torch import nn
 
 from laststep.checkpoint import Checkpoint
 from laststep.torch._changes.edits import summarize
-from laststep.torch._checkpoint.tensors import is_sharded
-from laststep.torch._parallel import mesh, resize
+from laststep.torch._checkpoint.tensors import is_sharded, references
+from laststep.torch._parallel import fsdp1, mesh, resize
 from laststep.torch._parallel.layout import all_data_parallel
 from laststep.torch._parallel.ranks import rank_and_world_size
 from laststep.torch._parallel.topology import Topology, parameters_differ
@@ -60,11 +60,14 @@ def _reasons(
     wanted: dict[str, Sequence[str] | None] = {}
     for item in (each for each in items if each.name in stored.index["items"]):
         if isinstance(item, Module):
+            pending = records.get(item.name, {}).get("attributes", {}).get("gradients")
+            if any(references(pending)) and item.units.wrappers():
+                yield "it has FullyShardedDataParallel's gradients from between two updates"
             # A moving average may be kept up on one rank alone, and follows the model's layout.
             untrained = trained and trained.isdisjoint(map(id, item.value.parameters()))
             if not (untrained and _is_updated(stored, item.name, records)):
                 wanted[item.name] = _weights(item, topology.wrapped)
-        elif _is_trained(item, run):
+        elif _is_trained(item, run) and not _has_flat_state(item, stored):
             wanted[item.name] = None
     for other in source.compared:
         if names := list(resize.unequal_tensors(stored.directory, stored, other, wanted)):
@@ -77,7 +80,7 @@ def _reasons(
         # the parameters that the script has just built.
         modules = [item.value for item in items if isinstance(item, Module) and item.name in wanted]
         own = [p for module in modules for p in module.parameters() if not is_sharded(p)]
-        if parameters_differ(own, peers):
+        if parameters_differ([each for each in own if not fsdp1.is_flattened(each)], peers):
             yield "the script builds other parameters on each rank, and one rank wrote them"
 
 
@@ -86,6 +89,17 @@ def _is_trained(item: Item, run: RunChanges) -> bool:
     if isinstance(item, Container):
         return any(each.requires_grad for each in item.tensors())
     return isinstance(item, OpaqueOptimizer) or run.holds_parameters(item.name)
+
+
+def _has_flat_state(item: Item, stored: Stored) -> bool:
+    """Returns whether an item is an optimizer whose state FSDP1 has sharded in the checkpoint.
+
+    Each rank then lists only the parameters of which it has a part, so no two can be compared.
+    """
+    saved = stored.index["items"][item.name]["value"]
+    if not isinstance(item, OpaqueOptimizer):
+        return False
+    return "elsewhere" in saved or any("flat" in each for each in references(saved))
 
 
 def _is_updated(stored: Stored, name: str, records: Any) -> bool:
@@ -107,6 +121,7 @@ def _weights(item: Module, wrapped: set[int]) -> list[str]:
     """
     entries = item.entries()
     is_wrapped = any(id(each) in wrapped or is_sharded(each) for each in entries.values())
+    is_wrapped = is_wrapped or bool(item.units.wrappers())
     return [
         key
         for key, value in entries.items()

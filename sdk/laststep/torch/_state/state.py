@@ -34,7 +34,7 @@ from laststep.torch._state.classify import items_of
 from laststep.torch._state.deepspeed import engine as deepspeed
 from laststep.torch._state.generators import GlobalGenerators
 from laststep.torch._state.item_set import ItemSet
-from laststep.torch._state.items import AttributesOf, Generator, Module
+from laststep.torch._state.items import AttributesOf, Generator, Module, gpu_of
 from laststep.torch._state.lifecycle import Lifecycle
 from laststep.torch._state.omissions import OmissionCheck
 from laststep.torch._state.optimizers import OpaqueOptimizer, ZeroOptimizer
@@ -52,7 +52,7 @@ class State(Adapter):
 
     An item is one of these:
 
-    - a module, plain or under DDP, `torch.compile` or FSDP2;
+    - a module, plain or under DDP, `torch.compile`, FSDP2 or `FullyShardedDataParallel`;
     - a DeepSpeed engine, which stands for its model, its optimizer and its scheduler;
     - an optimizer, including `ZeroRedundancyOptimizer`;
     - any other object with `state_dict` and `load_state_dict`, such as a scheduler, a `GradScaler`
@@ -75,7 +75,7 @@ class State(Adapter):
 
     Raises:
         TypeError: An item cannot be saved or restored in place. Examples are a bare number, a
-            plain `DataLoader`, a module on the meta device, and a model under FSDP1.
+            plain `DataLoader` and a module on the meta device.
         ValueError: Two items have the same name.
         UsageError: The data-parallel ranks are named in a way that is ambiguous or contradicts a
             `Loader`, or DDP has a setting with which no resume can be exact.
@@ -264,7 +264,8 @@ class State(Adapter):
             raised by the future, and not by this call.
         """
         try:
-            index, share = self._collect(checkpoint.rank, checkpoint.world_size, checkpoint.leaving)
+            ranks = checkpoint.rank, checkpoint.world_size, checkpoint.leaving
+            index, share = self._collect(*ranks, keep_frozen=True)
             index |= {"step": checkpoint.step, "ddp": self._ddp.describe()}
             # After a save for these reasons, the code after job.advance() runs, or no step follows.
             runs_on = checkpoint.reason in ("final", "stop", "periodic", "hint")
@@ -328,7 +329,7 @@ class State(Adapter):
         if source.unchanged and resuming:
             with torch.enable_grad():
                 self._ddp.restore(stored.index["ddp"], checkpoint.step)
-        tensors = Restorer(stored)
+        tensors = Restorer(stored, gpu_of(each for _, each in self._items.parameters().values()))
         for item in present:
             if not (source.is_new and isinstance(item, Generator)):
                 item.load(saved[item.name]["value"], tensors)
@@ -390,13 +391,21 @@ class State(Adapter):
         return self._run
 
     def _collect(
-        self, rank: int, world_size: int, leaving: frozenset[int] = frozenset()
+        self,
+        rank: int,
+        world_size: int,
+        leaving: frozenset[int] = frozenset(),
+        keep_frozen: bool = False,
     ) -> tuple[dict[str, Any], list[Piece]]:
-        """Returns the content of this rank's `state.json`, and the tensor pieces that it writes."""
+        """Returns the content of this rank's `state.json`, and the tensor pieces that it writes.
+
+        With `keep_frozen`, the `leaving` ranks still write their usual share of frozen weights.
+        """
         snapshot.release_tensors()
         run, scopes = self._run_changes(), self._ddp.scopes(world_size)
         watched = self._finite.by_address(self._items.parameters().values(), self.optimizers())
-        items, tensors = self._items.encode(Collector(rank, world_size, watched, leaving), scopes)
+        collector = Collector(rank, world_size, watched, leaving, keep_frozen)
+        items, tensors = self._items.encode(collector, scopes)
         generators, at_join, saw_loop = self._generators.describe()
         side_loaders = self._side_loaders.describe() if self._side_loaders else {}
         index = {

@@ -229,6 +229,19 @@ class Bucket:
 
         await parallel.unless(is_cancelled, put_in_turn())
 
+    async def copy(self, source: str, name: str, size: int) -> bool:
+        """Has the server copy an object of this size, and returns whether it has."""
+        # Azure may answer before its copy is complete.
+        if self._url.startswith("az://") or await self._size(source) != size:
+            return False
+        try:
+            with self._as_os_errors():
+                await obstore.copy_async(self._store, source, name)
+        except OSError as error:  # it is gone, or is too large for one request
+            log.debug("cannot copy %s on the server: %s", source, error)
+            return False
+        return await self._size(name) == size  # S3 can report a failure with the status 200
+
     async def download(self, name: str, destination: BinaryIO) -> int | None:
         """Copies an object into a new local file, and returns its size, or `None` if missing."""
         if (size := await self._size(name)) is None:

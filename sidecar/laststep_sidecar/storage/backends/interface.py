@@ -58,6 +58,12 @@ class StorageBackend(Protocol):
         The folder of the save's done files must exist too.
         """
 
+    async def copy(self, source: str, name: str, size: int) -> bool:
+        """Gives the file `name` the content of `source`, without sending its bytes again.
+
+        It returns false if `source` lacks this `size` or is gone, or if the storage cannot do that.
+        """
+
     async def download(self, name: str, destination: BinaryIO) -> int | None:
         """Copies a file into a new local file, and returns its size, or `None` if it is missing."""
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from laststep_common import memory_allocator
+from laststep_common.formats.frozen_files import is_frozen
 from laststep_sidecar.storage.backends import nofollow, parallel
 from laststep_sidecar.storage.backends.interface import DELETED_PREFIX
 from laststep_sidecar.storage.backends.pod_folder import DiskFolder
@@ -95,7 +96,8 @@ class MemoryFolder(DiskFolder):
     async def _keep_as_spares(self, folder: str) -> None:
         with contextlib.suppress(OSError):
             found = (await self.sizes(folder)).items()
-            sizes = {name: size for name, size in found if size >= SMALLEST_SPARE}
+            # The next shard has a link to a file of frozen weights, and needs no spare for it.
+            sizes = {name: n for name, n in found if n >= SMALLEST_SPARE and not is_frozen(name)}
             if sizes:
                 await self._require_ample_room(0, sum(sizes.values()))
                 older = list(self._spares)

@@ -99,6 +99,13 @@ class Volume:
         copying = parallel.with_descriptor(source, functools.partial(_upload, self._root, name))
         await parallel.unless(is_cancelled, copying)
 
+    async def copy(self, source: str, name: str, size: int) -> bool:
+        """Hard-links a file of this size under another name, and returns whether it could."""
+        try:
+            return await self._run(_link, self._root, source, name, size)
+        except OSError:  # it is gone, or the file system has no hard links
+            return False
+
     async def download(self, name: str, destination: BinaryIO) -> int | None:
         """Copies a file into a new local file, and returns its size, or `None` if it is missing."""
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
@@ -143,10 +150,27 @@ def _upload(root: Path, name: str, source: int, stopped: threading.Event) -> Non
         finally:
             with contextlib.suppress(FileNotFoundError):
                 os.unlink(draft, dir_fd=draft_place)
-    while parent:
-        with nofollow.folder(root, parent) as place:
+    _flush_folders(root, parent)
+
+
+def _link(root: Path, source: str, name: str, size: int) -> bool:
+    (old_parent, _, old), (parent, _, last) = source.rpartition("/"), name.rpartition("/")
+    with nofollow.folder(root, old_parent) as old_place:
+        status = os.stat(old, dir_fd=old_place, follow_symlinks=False)
+        if not stat.S_ISREG(status.st_mode) or status.st_size != size:
+            return False
+        with nofollow.folder(root, parent, make=True) as place:
+            os.link(old, last, src_dir_fd=old_place, dst_dir_fd=place, follow_symlinks=False)
+    _flush_folders(root, parent)
+    return True
+
+
+def _flush_folders(root: Path, folder: str) -> None:
+    """Flushes a folder and those above it, short of the root."""
+    while folder:
+        with nofollow.folder(root, folder) as place:
             nofollow.flush_folder(place)
-        parent = parent.rpartition("/")[0]
+        folder = folder.rpartition("/")[0]
 
 
 def _download(root: Path, name: str, target: int, stopped: threading.Event) -> int:

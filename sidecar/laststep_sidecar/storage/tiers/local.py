@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import BinaryIO
 
-from laststep_common.formats import done_files, shared_memory
+from laststep_common.formats import done_files, frozen_files, shared_memory
 from laststep_common.protocol.messages import File
 from laststep_sidecar.storage import shards, uncommitted
 from laststep_sidecar.storage.backends.interface import (
@@ -51,17 +51,35 @@ class LocalTier:
 
     async def put(self, shard: Shard, source: Tier, is_cancelled: IsCancelled) -> None:
         """Copies a shard from another tier. Raises `Damage` if a file arrives changed."""
-        key = shard.key
+        key, held = shard.key, await self._held_already(shard)
 
         async def fetch(file: File) -> None:
             if is_cancelled():
                 raise OSError(f"the copy of {key.name} is no longer wanted")
+            if file in held:
+                with contextlib.suppress(FileNotFoundError):  # that shard has just been deleted
+                    await self.files.link(f"{held[file]}/{file.name}", f"{key.folder}/{file.name}")
+                    return
             await self.fetch(key.folder, file, source, key)
 
-        await self.files.require_room(shard.size)
+        await self.files.require_room(shard.size - sum(file.size for file in held))
         await self.files.make_folder(key.folder)
         await self._gather(map(fetch, shard.result.files))
         await self._write_record(shard)
+
+    async def bytes_lacking(self, shard: Shard) -> int:
+        """Returns by how many bytes a copy of a shard would grow the tier."""
+        return shard.size - sum(file.size for file in await self._held_already(shard))
+
+    async def _held_already(self, shard: Shard) -> dict[File, str]:
+        """Returns the folder of another shard here that has it, for each file of frozen weights."""
+        wanted = {file for file in shard.result.files if frozen_files.is_frozen(file.name)}
+        held: dict[File, str] = {}
+        for folder in await self.files.folders() if wanted else ():
+            is_other = folder.startswith(shards.FOLDER_PREFIX) and folder != shard.key.folder
+            if is_other and len(held) < len(wanted) and (other := await self._record_in(folder)):
+                held |= dict.fromkeys(wanted.intersection(other.result.files), folder)
+        return held
 
     async def damage_in(self, key: ShardKey, files: Iterable[File]) -> dict[File, Damage]:
         """Reads files of a shard, and returns what is wrong with those that have changed."""

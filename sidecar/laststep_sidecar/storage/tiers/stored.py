@@ -64,6 +64,8 @@ class StorageTier:
                 present = await self._files.sizes(key.name)
 
         async def upload(file: File) -> None:
+            if await self._repository.reuse(key.name, file):
+                return
             path = f"{key.name}/{file.name}"
             with source.open(key, file.name) as opened:
                 await self._files.upload(opened, path, is_cancelled)

@@ -3,6 +3,7 @@
 import contextlib
 from dataclasses import replace
 
+from laststep_common.formats.frozen_files import is_frozen
 from laststep_common.formats.naming import checkpoint_name
 from laststep_common.formats.shared_memory import NO_ROOM
 from laststep_sidecar import results
@@ -159,7 +160,8 @@ class Keeper:
         )
         if model and is_wanted and quiet > RESERVE_SECONDS and model.key != self._reserved_for:
             self._reserved_for = model.key
-            await memory.files.reserve([file.size for file in model.result.files])
+            files = model.result.files
+            await memory.files.reserve([file.size for file in files if not is_frozen(file.name)])
 
     async def clear_staging(self) -> None:
         """Deletes the ranks' folders of the saves that no upload and no rank still needs."""

@@ -171,12 +171,12 @@ class ShardHost:
 
         A frequent save deletes nothing, and is refused unless it leaves room for a notice's save.
         """
-        worker = self._context.worker
+        worker, size = self._context.worker, await memory.bytes_lacking(shard)
         if worker.is_frequent(shard):
-            await memory.files.require_room(2 * shard.size)
+            await memory.files.require_room(2 * size)
             return
         with contextlib.suppress(OSError):
-            await memory.files.require_room(shard.size)
+            await memory.files.require_room(size)
             return
         frequent = {each.key for each in worker.frequent_shards}
         for key, held in worker.holdings.shards.items():

@@ -1,0 +1,158 @@
+"""Frozen weights are written once, and each checkpoint is whole all the same."""
+
+import dataclasses
+import errno
+import os
+import shutil
+import zlib
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from laststep.torch import State
+from laststep.torch._checkpoint.fingerprints import fingerprints
+from laststep_cli.export import export_model
+from laststep_common.formats import shared_memory
+from laststep_common.formats.files import COMMIT_MARKER, DAMAGE_MARKER, checksum_text
+from tests.pytorch.ranks import checkpoint_at, run_ranks, same
+
+WIDTH = 600
+
+
+def build(seed=0):
+    torch.manual_seed(seed)
+    base = [nn.Linear(WIDTH, WIDTH).requires_grad_(False) for _ in range(3)]
+    return nn.Sequential(*base, nn.Linear(WIDTH, 1))
+
+
+def weights(model):
+    return [each.detach().clone() for each in model.parameters()]
+
+
+@pytest.fixture(params=["background", "blocking", "memory"])
+def save(request, tmp_path):
+    """Saves a step as a rank does, and checks what it declares."""
+
+    def save(state, step):
+        checkpoint = checkpoint_at(tmp_path / f"step-{step}", blocking=request.param == "blocking")
+        if request.param == "memory":
+            checkpoint = dataclasses.replace(checkpoint, memory=tmp_path)
+        state.save(checkpoint).result()
+        files = {each.name: each for each in checkpoint.declared}
+        for path in checkpoint.directory.glob("rank-*/*"):
+            file, data = files.pop(f"{path.parent.name}/{path.name}"), path.read_bytes()
+            assert file.size == len(data)
+            assert file.checksum in (None, checksum_text(zlib.crc32(data)))
+        assert not files
+        (checkpoint.directory / COMMIT_MARKER).touch()
+        return checkpoint
+
+    yield save
+    shared_memory.clear(tmp_path)
+
+
+def frozen_files(checkpoint):
+    return {path.stat().st_ino for path in checkpoint.directory.glob("rank-*/*-frozen-*")}
+
+
+def loaded(checkpoint):
+    """Returns what a script that builds other frozen weights gets from a checkpoint."""
+    State(model=(model := build(seed=9))).load(checkpoint)
+    return weights(model)
+
+
+def test_later_saves_and_attempts_link_the_file_and_outlive_the_first(save, tmp_path):
+    state = State(model=(model := build()))
+    first, second = save(state, 1), save(state, 2)
+    restarted = State(model=build(seed=1))
+    restarted.load(second)
+    third = save(restarted, 3)
+
+    assert frozen_files(first) == frozen_files(second) == frozen_files(third) != set()
+    others = [p for p in third.directory.glob("rank-*/*") if "frozen" not in p.name]
+    assert sum(path.stat().st_size for path in others) < WIDTH * WIDTH
+    for each in first, second:
+        shutil.rmtree(each.directory)
+    assert same(loaded(third), weights(model))
+    export_model(third.directory, tmp_path / "model.safetensors")
+    exported = load_file(tmp_path / "model.safetensors")
+    torch.testing.assert_close(exported, dict(model.state_dict()), rtol=0, atol=0)
+
+
+def test_each_save_has_the_frozen_weights_of_its_own_step(save):
+    state, saves = State(model=(model := build())), []
+    changes = [
+        lambda: None,
+        lambda: model[0].weight.data[5, 7].add_(1),  # which no version counter shows
+        lambda: None,
+        lambda: model[0].weight.data.mul_(0.5),
+        lambda: model[1].requires_grad_(True).weight.data.add_(1),
+        lambda: None,
+    ]
+    for step, change in enumerate(changes):
+        change()
+        saves.append((save(state, step), weights(model)))
+
+    assert all(same(loaded(checkpoint), expected) for checkpoint, expected in saves)
+    assert frozen_files(saves[-1][0]) == frozen_files(saves[-2][0]) != set()
+
+
+def test_another_base_model_does_not_get_the_earlier_file(save):
+    save(State(model=build()), 1)
+
+    assert same(loaded(save(State(model=build(seed=1)), 2)), weights(build(seed=1)))
+
+
+@pytest.mark.parametrize("save", ["background"], indirect=True)
+@pytest.mark.parametrize("trouble", ["deleted", "truncated", "set aside", "no hard links"])
+def test_the_file_is_written_again_if_there_is_none_to_link(save, trouble, monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EPERM, "no hard links")
+
+    state = State(model=(model := build()))
+    [path] = (first := save(state, 1)).directory.glob("rank-*/*-frozen-*")
+    if trouble == "deleted":
+        shutil.rmtree(first.directory)
+    elif trouble == "truncated":
+        os.truncate(path, 10_000)
+    elif trouble == "set aside":
+        path.write_bytes(bytes(path.stat().st_size))
+        (first.directory / DAMAGE_MARKER).touch()
+        state = State(model=model)
+    else:
+        monkeypatch.setattr(os, "link", refuse)
+
+    assert same(loaded(save(state, 2)), weights(model))
+
+
+def test_a_fingerprint_shows_moves_and_flips_of_signs():
+    tensor = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
+    signs = torch.tensor([1.0, -1.0]).repeat(32)
+    changed = [tensor.flip(0), tensor.flip(1), tensor.T, tensor * signs, -tensor]
+    changed += [tensor.index_put((torch.tensor(at),) * 2, torch.tensor(0.0)) for at in (0, 63)]
+
+    assert len(set(fingerprints([tensor, *changed]))) == 1 + len(changed)
+    unaligned = torch.cat([torch.ones(1), tensor.flatten()])[1:]
+    assert len(set(fingerprints([tensor, tensor.T.contiguous().T, unaligned]))) == 1
+
+
+def save_with_a_notice(folder):
+    state = State(model=DistributedDataParallel(build()))
+    for step, leaving in (1, frozenset()), (2, frozenset({1})):
+        checkpoint = dataclasses.replace(checkpoint_at(folder / f"step-{step}"), leaving=leaving)
+        state.save(checkpoint).result()
+    dist.barrier()
+
+
+@pytest.mark.slow
+def test_under_ddp_each_rank_keeps_its_part_also_when_one_is_leaving(tmp_path):
+    run_ranks(2, save_with_a_notice, tmp_path)
+
+    first, second = (checkpoint_at(tmp_path / f"step-{step}", writers=2) for step in (1, 2))
+    assert frozen_files(first) == frozen_files(second)
+    assert len(frozen_files(second)) == 2
+    assert same(loaded(second), weights(build()))
