@@ -598,9 +598,9 @@ spec:
                   initFrom:
                     maxLength: 512
                     type: string
-                    description: A checkpoint of another run, or that run's checkpoint path to take its
-                      newest. The job starts from it while `path` holds no checkpoint, and never writes
-                      to it.
+                    description: A checkpoint of another run, that run's checkpoint path to take its newest,
+                      or a folder of `torch.distributed.checkpoint`. The job starts from it while `path`
+                      holds no checkpoint, and never writes to it.
                     x-kubernetes-validations:
                     - rule: self.startsWith('/') || self.matches('^(s3|gs|az)://[A-Za-z0-9$][A-Za-z0-9._$()-]*(/|$)')
                       message: must be an absolute path, or s3://, gs:// or az:// followed by a bucket
@@ -610,6 +610,11 @@ spec:
                       message: must not hold control characters or end in a space
                     - rule: '!self.replace(''$(JOB_NAME)'', '''').contains(''$'')'
                       message: may hold no variable but $(JOB_NAME)
+                  initWeightsOnly:
+                    default: false
+                    description: Whether the job takes only the model's weights from `initFrom`, and starts
+                      at step 0 with a new optimizer and new data.
+                    type: boolean
                   adopt:
                     default: false
                     description: Whether the job may take over a `path` that belongs to a job with another
@@ -637,6 +642,10 @@ spec:
                 required:
                 - path
                 type: object
+                x-kubernetes-validations:
+                - rule: '!self.?initWeightsOnly.orValue(false) || has(self.initFrom)'
+                  message: needs checkpoint.initFrom, from which to take the weights
+                  fieldPath: .initWeightsOnly
               template:
                 description: The template from which worker pods are made. Its first container is the
                   trainer.

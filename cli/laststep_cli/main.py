@@ -123,6 +123,16 @@ def run(
             ".laststep/NAME]",
         ),
     ] = None,
+    init_from: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="The folder or URL to use as checkpoint.initFrom."),
+    ] = None,
+    init_weights_only: Annotated[
+        bool,
+        typer.Option(
+            "--init-weights-only", help="Take only the weights from there, and start at step 0."
+        ),
+    ] = False,
     preempt_at: Annotated[
         list[str] | None,
         typer.Option(
@@ -168,7 +178,7 @@ def run(
     the job fails, or if a resume was not exact.
     """
     from laststep_cli.local.disruptions import Kind
-    from laststep_cli.run import run_job, with_spares
+    from laststep_cli.run import run_job, with_source, with_spares
 
     flags = {
         Kind.PREEMPT: preempt_at or [],
@@ -178,6 +188,7 @@ def run(
     }
     with _exit_on_error():
         job, as_json = with_spares(_one_job(file), spares), output == Format.json
+        job = with_source(job, init_from, init_weights_only)
         code = run_job(job, directory, flags, as_json, report)
     raise typer.Exit(code)
 

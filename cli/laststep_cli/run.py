@@ -113,6 +113,19 @@ def with_spares(job: TrainingJob, spares: int | None) -> TrainingJob:
     return parse_job(manifest)
 
 
+def with_source(job: TrainingJob, source: str | None, weights_only: bool) -> TrainingJob:
+    """Returns the job with the values of `--init-from` and `--init-weights-only`, if any."""
+    if not (source or weights_only):
+        return job
+    if (checkpoint := job.spec.checkpoint) is None:
+        raise CommandError("a job needs spec.checkpoint to start from another run")
+    if not (source := resolve(source) if source else checkpoint.init_from):
+        raise CommandError("--init-weights-only needs --init-from, or checkpoint.initFrom")
+    weights_only |= checkpoint.init_weights_only
+    changes = {"init_from": source, "init_weights_only": weights_only}
+    return with_spec(job, checkpoint=checkpoint.model_copy(update=changes))
+
+
 def with_spec(job: TrainingJob, **changes: object) -> TrainingJob:
     """Returns a copy of the job with these fields of its spec replaced."""
     return job.model_copy(update={"spec": job.spec.model_copy(update=changes)})

@@ -33,6 +33,7 @@ PATH_FAULTS = [
     (r"[\x00-\x1f]| $", "must not hold control characters or end in a space"),
 ]
 VARIABLE_FAULT = f"may hold no variable but {JOB_NAME}"
+NO_SOURCE_FAULT = "needs checkpoint.initFrom, from which to take the weights"
 UNMOUNTED_FAULT = "is on no volume that the trainer mounts"
 EVERY_ADVICE = f"must be auto, never or {values.DURATION_ADVICE}"
 HOSTNAME_FAULT = "would be the same in every worker, which then could not tell each other apart"
@@ -116,9 +117,14 @@ class CheckpointSpec(Strict):
     init_from: str | None = Field(
         None,
         max_length=MAX_PATH_LENGTH,
-        description="A checkpoint of another run, or that run's checkpoint path to take its "
-        "newest. The job starts from it while `path` holds no checkpoint, and never "
-        "writes to it.",
+        description="A checkpoint of another run, that run's checkpoint path to take its newest, "
+        "or a folder of `torch.distributed.checkpoint`. The job starts from it while `path` holds "
+        "no checkpoint, and never writes to it.",
+    )
+    init_weights_only: bool = Field(
+        False,
+        description="Whether the job takes only the model's weights from `initFrom`, and starts at "
+        "step 0 with a new optimizer and new data.",
     )
     adopt: bool = Field(
         False,
@@ -399,6 +405,8 @@ class TrainingJobSpec(Strict):
             raise FieldError("checkpoint.path", fault)
         if source and not in_object_storage(source) and not mount_holding(self.trainer, source):
             raise FieldError("checkpoint.initFrom", f"{source} {UNMOUNTED_FAULT}")
+        if self.checkpoint and self.checkpoint.init_weights_only and not source:
+            raise FieldError("checkpoint.initWeightsOnly", NO_SOURCE_FAULT)
         return self
 
     @property
@@ -469,6 +477,7 @@ class TrainingJobSpec(Strict):
             "spares": self.in_kueue and self.spares,
             "sidecar": self.sidecar.model_dump(exclude_defaults=True),
             "initFrom": self.checkpoint.init_from if self.checkpoint else None,
+            "initWeightsOnly": self.checkpoint and self.checkpoint.init_weights_only,
             "everySteps": self.checkpoint.every_steps if self.checkpoint else None,
         }
         text = json.dumps({key: part for key, part in parts.items() if part}, sort_keys=True)

@@ -51,6 +51,7 @@ BAD = [
     ({"spec.workers": True}, "spec.workers", "whole number", "type integer"),
     ({"spec.suspend": "yes"}, "spec.suspend", "true or false", "type boolean"),
     ({"spec.attach": True, "spec.checkpoint": ABSENT}, "spec.attach", "needs spec.checkpoint"),
+    ({"spec.checkpoint.initWeightsOnly": True}, "initWeightsOnly", "needs checkpoint.initFrom"),
     ({"spec.launch": "perRank"}, "spec.launch", "PerWorker"),
     ({"spec.noticeSignal": "SIGKILL"}, "spec.noticeSignal", "SIGUSR1"),
     ({"spec.exitCodes.fatal": [0]}, "spec.exitCodes.fatal[0]", "at least 1", "greater than"),

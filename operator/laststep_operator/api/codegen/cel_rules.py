@@ -121,6 +121,13 @@ RULES: dict[str, list[Rule]] = {
             "template.spec.hostname",
         ),
     ],
+    "spec.checkpoint": [
+        _rule(
+            "!self.?initWeightsOnly.orValue(false) || has(self.initFrom)",
+            spec.NO_SOURCE_FAULT,
+            "initWeightsOnly",
+        )
+    ],
     "spec.checkpoint.path": _LOCATION,
     "spec.checkpoint.initFrom": _LOCATION,
     "spec.checkpoint.every": [
