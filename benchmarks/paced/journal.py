@@ -14,7 +14,7 @@ class Step(NamedTuple):
     time: float
     count: int
     attempt: int
-    """An identifier of the process that ran the step."""
+    """When the process that ran the step began, in nanoseconds."""
 
 
 class Journal:
@@ -26,7 +26,8 @@ class Journal:
 
     def note(self, event, **facts):
         entry = {"event": event, "time": time.time(), "attempt": self._attempt, **facts}
-        with (self.folder / f"journal-{os.environ['RANK']}").open("a") as file:
+        rank = entry["rank"] = int(os.environ["RANK"])
+        with (self.folder / f"journal-{rank}").open("a") as file:
             file.write(json.dumps(entry) + "\n")
 
     def entries(self, event, rank="*"):
@@ -53,3 +54,22 @@ def lost_seconds(steps, seconds, pace):
 def repeated(steps):
     """Returns how many steps were run again after a restart."""
     return len(steps) - len({step.count for step in steps})
+
+
+def mean_step_seconds(steps):
+    """Returns the mean time between consecutive steps."""
+    return (steps[-1].time - steps[0].time) / (len(steps) - 1)
+
+
+def recovery(entries, moment):
+    """Returns the finished steps that a loss at `moment` cost, and the seconds to the next step.
+
+    `entries` are the steps of all ranks, and a step counts as finished if any rank has noted it.
+    The result is None if the job has not gone on.
+    """
+    first = next((e for e in entries if e["attempt"] > moment * 1e9), None)
+    if first is None:
+        return None
+    earlier = (e for e in entries if e["attempt"] <= moment * 1e9)
+    last_of_rank = {e["rank"]: e["step"] for e in earlier if e["time"] < first["time"]}
+    return max(max(last_of_rank.values()) - (first["step"] - 1), 0), first["time"] - moment

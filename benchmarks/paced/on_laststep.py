@@ -13,6 +13,10 @@ from tests.e2e.harness.sandbox import CHECKOUT
 
 PRELOAD = ["torch", "torch._dynamo", "laststep.torch"]
 SCRIPT = "benchmarks.paced.train_with_laststep"
+FOR_JAX = {
+    "script": "benchmarks.paced.train_jax_with_laststep",
+    "preload": ["jax", "optax", "laststep.jax"],
+}
 
 
 @contextlib.contextmanager
@@ -64,6 +68,17 @@ class OnLaststep(Job):
         manifest = {"apiVersion": "laststep.dev/v1", "kind": "TrainingJob"}
         manifest |= {"metadata": {"name": name}, "spec": spec}
         super().__init__(cluster, manifest, self.folder / "checkpoints")
+
+    @classmethod
+    def shaped(cls, cluster, shape, mebibytes, replacement_seconds, spares):
+        """Returns a job of the given `Shape`, with the default settings for saves."""
+        spec = {"checkpoint": {"path": "/shared/job/checkpoints", "keep": 2}, "spares": spares}
+        spec |= {"ranksPerWorker": shape.ranks_per_worker, "variables": shape.variables}
+        if shape.layout == "jax":
+            spec |= FOR_JAX
+        elif shape.layout != "ddp":
+            spec["preload"] = [*PRELOAD, "torch.distributed.fsdp"]
+        return cls(cluster, "job", mebibytes, replacement_seconds, **spec)
 
     def __enter__(self):
         write_whole(self.folder / "delay", 0)

@@ -3,6 +3,7 @@
 import itertools
 import shutil
 
+import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -11,11 +12,12 @@ from benchmarks.paced.workload import Workload
 
 work = Workload()
 saving_group = dist.new_group()
+GENERATOR = f"generator of rank {dist.get_rank()}"
 
 
 def state():
     model, optimizer = get_state_dict(work.model, work.optimizer)
-    return {"model": model, "optimizer": optimizer}
+    return {"model": model, "optimizer": optimizer, GENERATOR: torch.get_rng_state()}
 
 
 def whole_checkpoints():
@@ -55,6 +57,7 @@ if found := from_rank_0(whole_checkpoints()):
         model_state_dict=loaded["model"],
         optim_state_dict=loaded["optimizer"],
     )
+    torch.set_rng_state(loaded[GENERATOR])
 due = start + interval()
 for step in itertools.count(start):
     work.train(step)
