@@ -11,6 +11,7 @@ from laststep_common.formats.naming import flight_recorder_name
 from laststep_common.protocol.messages import LauncherStatus, Position, RankStatus
 from laststep_sidecar.coordinator.watchdog import Watchdog
 from laststep_sidecar.probes.frozen_peers import SILENT_POLLS, FrozenPeers
+from laststep_sidecar.worker.flight_recorders import ORDER_FILE
 from laststep_sidecar.worker.stall import FROZEN_LAUNCHER_SECONDS, StallEvidence
 from laststep_store.schema import keys
 from laststep_store.schema.records import (
@@ -217,6 +218,22 @@ dump = lambda *_: pickle.dumps({"entries": ["one"]})
 c10d = types.SimpleNamespace(_dump_nccl_trace=dump)
 sys.modules["torch._C"] = types.SimpleNamespace(_distributed_c10d=c10d)
 """
+
+
+def test_a_recreated_job_deletes_the_flight_recorders_of_the_earlier_job_first(rig):
+    eighth, ninth, recent = (flight_recorder_name(number, "old") for number in (8, 9, 2))
+    for name in eighth, ninth, recent:
+        (rig.path / name).mkdir(parents=True)
+    (rig.path / ORDER_FILE).write_text(f"{eighth}\n{ninth}\n{recent}\n")
+    for rank in rig.launch():
+        rank.run(RECORDER)
+    rig.all("join()")
+    ending = replace(rig.attempt, stage="ending", dump_stacks=True)
+    rig.commit(rig.records.transaction().put(keys.ATTEMPT, ending))
+    until(lambda: not (rig.path / eighth).exists())
+    current = flight_recorder_name(ending.number, ending.token)
+    assert (rig.path / ORDER_FILE).read_text().split()[-3:] == [ninth, recent, current]
+    assert (rig.path / recent).exists()
 
 
 def test_a_flight_recorder_is_uploaded_to_a_bucket(rig, monkeypatch):

@@ -5,6 +5,7 @@ the sidecar uploads them.
 """
 
 import logging
+from collections.abc import Iterable, Sequence
 
 from laststep_common.formats.naming import FLIGHT_RECORDER_PREFIX, flight_recorder_name
 from laststep_sidecar.context import Context
@@ -14,6 +15,18 @@ log = logging.getLogger(__name__)
 
 KEPT_ATTEMPTS = 3
 """Of how many attempts the flight recorders stay in the checkpoint path."""
+ORDER_FILE = "laststep.flight-recorders.txt"
+"""Lists the folders, oldest first. Their attempt numbers begin anew when a job is recreated."""
+
+
+def in_order(folders: Iterable[str], listed: Sequence[str], current: str) -> list[str]:
+    """Returns the folders of flight recorders among `folders`, oldest first.
+
+    `listed` is the order that was last stored. Any folder that it lacks has been made since.
+    """
+    found = {name for name in folders if name.startswith(FLIGHT_RECORDER_PREFIX)} - {current}
+    known = [name for name in dict.fromkeys(listed) if name in found]
+    return [*known, *sorted(found.difference(known)), current]
 
 
 class FlightRecorders:
@@ -55,8 +68,8 @@ class FlightRecorders:
 
     async def _delete_all_but_newest(self, current: str) -> None:
         storage = self._context.storage().files
-        found = (
-            name for name in await storage.folders() if name.startswith(FLIGHT_RECORDER_PREFIX)
-        )
-        for name in sorted(set(found) - {current}, reverse=True)[KEPT_ATTEMPTS - 1 :]:
+        listed = (await storage.read(ORDER_FILE) or b"").decode(errors="replace").split()
+        names = in_order(await storage.folders(), listed, current)
+        await storage.write(ORDER_FILE, "".join(f"{name}\n" for name in names).encode())
+        for name in names[:-KEPT_ATTEMPTS]:
             await storage.delete_folder(name)
