@@ -313,6 +313,21 @@ def test_a_notice_during_a_restart_does_not_hold_up_an_elastic_job():
     assert (world.status.attempts, world.status.workers) == (2, 2)
 
 
+@pytest.mark.parametrize("second", [0, 2])
+def test_a_notice_during_a_restart_does_not_wait_for_the_next_spare(second):
+    world = with_ready_spares(minWorkers=2)
+    (spare,) = world.spares
+    world.notify(1, TAINT)
+    world.settle()
+    world.now += 3
+    world.interrupt(11)
+    world.notify(second, TAINT)
+    survivors_answer(world)
+    world.settle()
+    assert (world.status.attempts, world.status.workers) == (2, 2)
+    assert world.attempt.worker_at(world.attempt.members.index(spare.uid)) == 1
+
+
 def test_a_notice_before_the_ranks_have_resumed_does_not_hold_up_an_elastic_job():
     world = World(workers=3, minWorkers=2).start()
     world.save(10)

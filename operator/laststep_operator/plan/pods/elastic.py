@@ -106,7 +106,9 @@ def _was_hit_again(snapshot: JobSnapshot, status: TrainingJobStatus, workers: Po
     later = max(end.time.timestamp(), workers.chosen[end.worker].created + SAME_LOSS_SECONDS)
     missing = spares.former_workers(snapshot).intersection(workers.absent)
     pods = [workers.chosen.get(worker) for worker in missing]
-    return bool(pods) and all((pod.created if pod else snapshot.now) >= later for pod in pods)
+    # The age of a spare that stands in does not show when its worker went missing.
+    times = [pod.created if pod and not pod.labeled_as_spare else snapshot.now for pod in pods]
+    return bool(times) and min(times) >= later
 
 
 def _waiting_since(

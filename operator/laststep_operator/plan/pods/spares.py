@@ -74,6 +74,7 @@ def stand_ins(
     A place without a pod takes any spare, even one that waits for a node. So the first node that
     comes goes to a worker, whichever pod gets it. A ready spare also goes ahead of a pod that has
     not started. The places of the latest attempt are filled before those that make the job grow.
+    The worker whose loss ended that attempt keeps the best spare, which may hold its shards.
 
     Args:
         snapshot: The job and its surroundings.
@@ -84,7 +85,13 @@ def stand_ins(
     if not (left := list(pods)):
         return {}
     taken, former = {}, former_workers(snapshot)
-    for worker in sorted(places, key=lambda each: (each not in former, each in chosen, each)):
+    number = snapshot.attempt.number if snapshot.attempt else None
+    lost = {end.worker for end in snapshot.job.status.history[-1:] if end.attempt == number}
+
+    def order(worker: int) -> tuple[bool, bool, bool, int]:
+        return worker not in former, worker in chosen, worker not in lost, worker
+
+    for worker in sorted(places, key=order):
         own = chosen.get(worker)
         if left and (own is None or (is_ready(snapshot, left[0]) and _is_slow(snapshot, own))):
             taken[worker] = _numbered(left.pop(0), worker)
