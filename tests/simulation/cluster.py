@@ -80,6 +80,8 @@ class Node(Host):
         self.kubelet = Process(self, f"{name}/kubelet")
         self.firewalls = 0
         """How many faults are keeping the node's sidecar from its peers."""
+        self.cuts = 0
+        """How many faults are keeping its ranks from theirs as well."""
         self._silences, self._silent_since, self._held = 0, 0.0, []
         self._phase = world.random.random() * HEARTBEAT_SECONDS
 
@@ -87,6 +89,11 @@ class Node(Host):
     def heartbeat(self):
         last = self._silent_since if self._silences else self.kernel.time()
         return last - (last - self._phase) % HEARTBEAT_SECONDS
+
+    def reaches(self, other):
+        """Returns whether the other node's kernel answers a packet from this node's sidecar."""
+        is_dropped = self.firewalls or other.firewalls or self.cuts or other.cuts
+        return not (is_dropped or other.frozen) and other.kubelet.alive
 
     def fall_silent(self):
         """Cuts the connection between the kubelet and the API server."""
@@ -127,6 +134,7 @@ class Pod:
     def __init__(self, world, serial, worker):
         self._world, self._api = world, world.api
         self.uid, self.worker = f"pod-{serial}", worker
+        self.ip = f"10.0.{serial // 256}.{serial % 256}"
         self.node = Node(world, f"node-{serial}")
         self.links = []
         self.disk = Volume(world.kernel)
@@ -140,6 +148,8 @@ class Pod:
         zone = f"zone-{serial % 2}"
         self._api.put("node", self.node.name, views.Node(self.node.name, zone=zone))
         wait = max(self._api.full_until - world.kernel.now, 0)
+        if serial > world.scenario.workers + world.scenario.spares:
+            wait = max(wait, world.scenario.node_seconds)
         world.kernel.after(wait, lambda: self.node.sync(self._start))
 
     def __repr__(self):
@@ -151,7 +161,7 @@ class Pod:
 
     def _start(self):
         if not self.over:
-            self._api.amend("pod", self.uid, node=self.node.name, ip="10.0.0.1")
+            self._api.amend("pod", self.uid, node=self.node.name, ip=self.ip)
             self.start_sidecar()
             self.launcher = Launcher(self._world, self)
 

@@ -4,7 +4,7 @@ import dataclasses
 import math
 
 from laststep_operator import executor
-from laststep_operator.plan.actions import CreatePod, DeletePod, EndTrial, TryEdit
+from laststep_operator.plan.actions import CreatePod, DeletePod, EndTrial, LabelWorker, TryEdit
 from laststep_operator.plan.objects import Trial
 from laststep_operator.plan.planner import plan
 from laststep_store.kv.interface import StoreUnavailable
@@ -124,6 +124,9 @@ class Controller(Process, executor.Backend):
         await sleep(self.latency(API_SECONDS))
         if isinstance(action, CreatePod):
             self._refresh("pod", self._api.create_pod(action, pod_spec.revision))
+        elif isinstance(action, LabelWorker):
+            self._api.amend("pod", action.uid, worker=action.worker)
+            self._refresh("pod", action.uid)
         elif isinstance(action, TryEdit):
             image = job.spec.template["spec"]["containers"][0]["image"]
             refusal = "must not have leading or trailing whitespace" if image == TYPO else None

@@ -10,11 +10,11 @@ FAULTS = {}
 """Each fault by name: a coroutine that lasts until the fault has healed, and its durations."""
 
 
-def fault(*durations):
+def fault(*durations, into=FAULTS):
     """Registers the decorated coroutine as a fault that lasts about one of `durations` seconds."""
 
     def register(inject):
-        FAULTS[inject.__name__] = inject, durations or (0,)
+        into[inject.__name__] = inject, durations or (0,)
         return inject
 
     return register
@@ -119,7 +119,7 @@ async def delay(world, pod, seconds):
 @fault(1, 5, 20)
 async def partition(world, pod, seconds):
     """Cuts one node, or the operator, off from the store."""
-    await _cut_off(
+    await cut_off(
         world, world.controller.host if world.random.random() < 0.2 else pod.node, seconds
     )
 
@@ -128,11 +128,12 @@ async def partition(world, pod, seconds):
 async def isolation(world, pod, seconds):
     """A node loses the whole control plane. It keeps its peers and its volume, and trains on."""
     pod.node.fall_silent()
-    await _cut_off(world, pod.node, seconds)
+    await cut_off(world, pod.node, seconds)
     pod.node.speak_again()
 
 
-async def _cut_off(world, host, seconds):
+async def cut_off(world, host, seconds):
+    """Keeps a host from reaching the store."""
     host.partitions += 1
     world.etcd.rewire()
     await sleep(seconds)

@@ -6,8 +6,9 @@ a moment that matters, such as a sync round that has just opened.
 
 from laststep_sidecar.storage import manifest as layout
 from laststep_store.schema import keys
-from tests.simulation.faults import FAULTS, applies
+from tests.simulation.faults import applies
 from tests.simulation.kernel import Flag, sleep
+from tests.simulation.probe_faults import ALL_FAULTS
 from tests.simulation.scenario import COPY_FAULTS, ENDINGS, HINDRANCES
 
 PHASES = ("restart", "restore", "training", "round", "save", "transfer", "commit")
@@ -50,6 +51,8 @@ class Injector:
             fewest, most = 1, 4
             moments += [*FREQUENT_PHASES, "training"] * 2
             await self._wait_for("frequent", length / 2)
+        if world.scenario.probes:
+            fewest, most = 1, random.choice([1, 4])
         for _ in range(random.randint(fewest, most) if self._names else 0):
             await self._wait_for(random.choice(moments), random.random() * (1 + length / 2))
             await sleep(random.choice([0, 0.03, 0.15]) * random.random())
@@ -64,9 +67,9 @@ class Injector:
 
     async def _inject(self, name):
         world, random = self._world, self._random
-        inject, durations = FAULTS[name]
+        inject, durations = ALL_FAULTS[name]
         if pods := [pod for pod in world.api.pods if pod.running]:
-            coordinators = [pod for pod in pods if pod.worker == 0]
+            coordinators = [pod for pod in pods if pod.sidecar.core.is_coordinator]
             ends = [pod for pod in self._transfer() if pod.running]
             pod = random.choice((ends or pods) + coordinators)
             seconds = random.choice(durations) * random.uniform(0.7, 1.3)

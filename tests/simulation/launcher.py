@@ -3,7 +3,7 @@
 import signal
 
 from laststep.launcher.rank_processes import STACK_DUMP_SECONDS
-from laststep.launcher.supervisor import SIDECAR_TIMEOUT_SECONDS
+from laststep.launcher.supervisor import BEAT_SECONDS, SIDECAR_TIMEOUT_SECONDS
 from laststep_common.protocol import messages
 from laststep_common.protocol.messages import (
     SIGTERM_NOTE,
@@ -35,6 +35,14 @@ class Launcher(Process):
         self._link = SidecarConnection(
             self, pod, Hello(messages.VERSION), self._status, self._on_orders, None
         )
+        self._beat = None
+        if world.scenario.probes:
+            self._send_beat()
+
+    def _send_beat(self):
+        self._beat = int(self.kernel.now / BEAT_SECONDS) if self._orders.stalled_pids else 0
+        self._link.send_status()
+        self.after(BEAT_SECONDS, self._send_beat)
 
     def die(self, noticed=True):
         """Ends the launcher and its ranks. If `noticed`, their peers' collectives fail."""
@@ -66,6 +74,7 @@ class Launcher(Process):
             self._signalled,
             self._orders_version if self._exits else 0,
             memory=MemoryBudget(MEMORY_LIMIT, memory.budget, self.is_over_budget),
+            beat=self._beat,
         )
 
     def measure_memory(self):

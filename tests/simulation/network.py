@@ -26,8 +26,7 @@ class PeerLink:
     @property
     def _is_cut(self):
         """Whether no packet gets through, so that not even a closed connection is noticed."""
-        here, there = self._process.host, self._pod.node
-        return here.firewalls or there.firewalls or there.frozen or not there.kubelet.alive
+        return not self._process.host.reaches(self._pod.node)
 
     async def _hear_from(self, server, patience=SILENCE_SECONDS):
         """Waits for one message from the other sidecar, or raises `PeerError`."""

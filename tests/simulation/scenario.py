@@ -9,6 +9,8 @@ from laststep_store.schema.keys import JobKey
 JOB = JobKey("team", "toy")
 GRACE_SECONDS = 30
 STEP_TIMEOUT_SECONDS = 25
+PROBED_STEP_TIMEOUT_SECONDS = 50
+"""The timeout in a job with probes, which leaves the time to find a frozen worker."""
 HINDRANCES = ("storage_refuses", "slow_storage", "bucket_outage", "sidecar_away", "store_outage")
 """The faults that keep saves from being committed."""
 ENDINGS = ("notice", "late_replacement", "eviction", "shutdown", "node_kill", "rank_kill")
@@ -19,6 +21,9 @@ COPY_FAULTS += ("two_node_kill",)
 """The faults that matter only to a job whose pods hold copies for each other."""
 LOSSES = ("node_kill", "rank_kill", "zombie", "two_node_kill")
 """The faults that end an attempt without a notice, for which frequent saves are made."""
+FREEZES = ("freeze", "zombie", "worker_freeze", "trainer_freeze")
+SILENCES = (*FREEZES, "isolation", "network_cut")
+"""The faults that make a live pod look lost."""
 FILE_BYTES = 26
 """The size of one rank's file in a checkpoint."""
 AMPLE_SHARDS = 100
@@ -71,6 +76,12 @@ class Scenario:
     frequent_percent: int = 2
     saves_between_steps: bool = False
     """Whether `job.save` follows the step's end, so that it may share a frequent save's step."""
+    probes: bool = False
+    """Whether the sidecars look for lost nodes and frozen workers. The fields below need this."""
+    spares: int = 0
+    min_workers: int | None = None
+    node_seconds: float = 0
+    """How long a new node takes to come, for each pod beyond the job's first ones."""
 
     @classmethod
     def draw(cls, random, faults):
@@ -135,6 +146,23 @@ class Scenario:
             memory_shards=random.choice([3, 4, 6]) if random.random() < 0.15 else AMPLE_SHARDS,
         )
 
+    def with_probes(self, random):
+        """Returns a job like this one that has probes, and may have spares or be elastic."""
+        workers, steps = random.choice([2, 2, 3, 3, 4]), random.randint(14, 20)
+        return replace(
+            self,
+            probes=True,
+            spares=random.choice([0, 1, 1, 1, 2]),
+            min_workers=workers - 1 if random.random() < 0.3 else None,
+            node_seconds=random.choice([0, 20, 40]),
+            workers=workers,
+            ranks_per_worker=self.ranks_per_worker if workers == 2 else 1,
+            steps=steps,
+            step_seconds=random.choice([0.6, 1.5]),
+            synchronised=random.random() < 0.85,
+            stop_at=self.stop_at and random.randrange(steps // 2, steps),
+        )
+
     @property
     def every_seconds(self):
         return None if self.every == "never" else float(self.every.removesuffix("s"))
@@ -164,7 +192,14 @@ class Scenario:
         shape = workers or self.workers, self.ranks_per_worker
         saving = path, self.every, self.every_steps, self.keep, self.only_if_best
         tiers = "Auto" if self.peer_copies else "Never", self.frequent_percent, self.save_timeout
-        return _spec(*shape, *saving, *tiers, image, suspend)
+        spec = _spec(*shape, *saving, *tiers, image, suspend)
+        if not self.probes:
+            return spec
+        fields = spec.model_dump(by_alias=True, exclude_unset=True)
+        fields |= {"spares": self.spares}
+        fields |= {"minWorkers": min(self.min_workers, spec.workers)} if self.min_workers else {}
+        fields["timeouts"]["step"] = f"{PROBED_STEP_TIMEOUT_SECONDS}s"
+        return TrainingJobSpec.model_validate(fields)
 
 
 @functools.cache

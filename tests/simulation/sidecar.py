@@ -5,6 +5,7 @@ import functools
 import math
 
 from laststep_sidecar.app import Sidecar
+from laststep_sidecar.probes import detector, frozen_peers
 from laststep_sidecar.server import EXIT_PATIENCE_SECONDS
 from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage.repository import Repository
@@ -19,6 +20,7 @@ from tests.simulation.etcd import Client
 from tests.simulation.kernel import Channel, Flag, Process, sleep
 from tests.simulation.network import PeerLink
 from tests.simulation.pod_folders import DiskFiles, MemoryFiles
+from tests.simulation.probes import ProbeSocket
 from tests.simulation.scenario import JOB
 from tests.simulation.volume import Files
 
@@ -51,7 +53,7 @@ class SidecarProcess(Process):
 
     def __init__(self, world, pod):
         super().__init__(pod.node, f"{pod.uid}/sidecar")
-        self.pod = pod
+        self._world, self.pod = world, pod
         store, identity = Client(world, self), Identity(pod.uid, pod.worker)
         storage = (Bucket if world.scenario.bucket else Files)(world, self, world.volume)
         repository = Repository(storage, is_mounted=not world.scenario.bucket)
@@ -69,7 +71,7 @@ class SidecarProcess(Process):
         idle = ["steps", "reserve"]
         idle += () if world.scenario.frequent else ["frequent saves"]
         idle += () if world.scenario.bucket or world.scenario.peer_copies else _ONLY_FOR_SHARDS
-        idle += _ONLY_FOR_COORDINATORS if pod.worker else ()
+        idle += _ONLY_FOR_COORDINATORS if pod.worker and not world.scenario.probes else ()
         tasks = {name: task for name, task in self.core.tasks.items() if name not in idle}
         self._flags = {name: Flag(self.kernel) for name in tasks}
         eager = {name: flag for name, flag in self._flags.items() if name not in _ONLY_ON_TICKS}
@@ -85,8 +87,30 @@ class SidecarProcess(Process):
             self.spawn(self._run_task(name, task))
         self._has_changed = self._terminating = False
         self.core.subscribe(self._on_change)
-        store.follow(self.core.watched, self._observe_store)
+        self._follow(store)
         self.after(0, self._tick)
+        if world.scenario.probes:
+            open_socket = functools.partial(ProbeSocket, world, self)
+            self.spawn(self._probe(detector.FailureDetector(pod.uid, open_socket)))
+            self.spawn(self._find_frozen(frozen_peers.FrozenPeers(open_socket)))
+
+    def _follow(self, client):
+        """Watches the store through `client`, and ignores any earlier watch."""
+        self._watch = client
+        client.follow(self.core.watched, functools.partial(self._observe_store, client))
+
+    async def _probe(self, failure_detector):
+        worker = self.core.worker
+        while True:
+            worker.peers_probed(failure_detector.probe(worker.records.peers))
+            if worker.silent_peers:
+                self._wake()
+            await sleep(detector.INTERVAL_SECONDS)
+
+    async def _find_frozen(self, finder):
+        while True:
+            finder.check(self.core.worker)
+            await sleep(frozen_peers.POLL_SECONDS)
 
     def kill(self):
         self.alive = False
@@ -124,10 +148,11 @@ class SidecarProcess(Process):
             flag.set()
         self.converse()
 
-    def _observe_store(self, updates):
+    def _observe_store(self, client, updates):
         control = False
         for update in updates:
-            self.core.observe_store(update)
+            if client is self._watch and not self.core.observe_store(update):
+                self._follow(Client(self._world, self))
             control = control or type(update) is not Changes or _touches_control(update)
         if control:
             self._wake()

@@ -10,7 +10,8 @@ import pytest
 from laststep_sidecar.coordinator import frequency
 from tests.simulation.faults import FAULTS
 from tests.simulation.injector import FREQUENT_PHASES, PHASES
-from tests.simulation.rules.jobs import FREQUENT, LAGGING
+from tests.simulation.probe_faults import ALL_FAULTS
+from tests.simulation.rules.jobs import FREQUENT, LAGGING, PROBED
 from tests.simulation.world import simulate
 
 ROOT = Path(__file__).parents[2]
@@ -97,6 +98,31 @@ def test_the_guarantees_hold_for_a_fault_at_every_point_of_a_frequent_save(
         if not (missing := missing - {phase for _, phase in result.faults} - result.seen.keys()):
             return
     pytest.fail(f"no seed has reached {missing}")
+
+
+@pytest.mark.slow
+def test_the_guarantees_hold_with_probes_and_spares():
+    results = [simulate(seed, ALL_FAULTS, probes=True) for seed in range(30)]
+    assert {result.seed: str(result.violation) for result in results if result.violation} == {}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("fault", "situation"),
+    [
+        ("node_kill", "ranks that ran on a promoted spare"),
+        ("network_cut", "nodes that came back after the job had gone on without them"),
+        ("worker_freeze", "frozen workers that were found"),
+        ("trainer_freeze", "frozen workers that were found"),
+    ],
+)
+def test_a_spare_takes_the_place_of_a_silent_worker(fault, situation):
+    for seed in range(40):
+        result = simulate(seed, [fault], **PROBED | {"storage": "quick"})
+        assert result.violation is None
+        if result.seen[situation]:
+            return
+    pytest.fail(f"no seed has reached {situation}")
 
 
 @pytest.mark.parametrize("seed", range(10))

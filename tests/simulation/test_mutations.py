@@ -10,7 +10,7 @@ from tests.simulation.rules import MUTATIONS
 
 
 def case(mutation):
-    marks = [pytest.mark.slow] if mutation.job.get("frequent") else []
+    marks = [pytest.mark.slow] if mutation.job.get("frequent") or mutation.job.get("probes") else []
     return pytest.param(mutation, id=mutation.name, marks=marks)
 
 

@@ -38,6 +38,11 @@ class Group:
         self.skips = collections.defaultdict(list)
         """Each rank's answer on whether to skip the frequent save of a step, if they must agree."""
 
+    @property
+    def is_cut(self):
+        """Whether the network lets no collective finish."""
+        return any(trainer.host.cuts for trainer in self.ranks)
+
     def wake_all(self):
         for trainer in self.ranks:
             trainer.changed.set()
@@ -142,13 +147,15 @@ class Trainer(Process):
     async def wait_for_all(self, count_arrived):
         """Waits until `count_arrived` returns the number of ranks, or crashes if one is gone."""
         self.group.wake_all()
-        while count_arrived() < self.world_size:
-            if self.group.broken:
+        while count_arrived() < self.world_size or self.group.is_cut:
+            if self.group.broken and not self.host.cuts:
                 raise Crash("a peer is gone")
             await self.changed
 
     def _status(self):
         status, saver = self.rank.status(), self.saver
+        if self._script.probes:  # Only a rank that gives its process id can be found stuck.
+            status = dataclasses.replace(status, pid=1 + self.number)
         if not saver.may_stage:
             return status
         return dataclasses.replace(status, may_stage=True, not_in_memory=saver.not_in_memory)

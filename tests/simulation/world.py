@@ -16,6 +16,7 @@ from tests.simulation.facts import Facts
 from tests.simulation.faults import FAULTS
 from tests.simulation.injector import Injector, draw_kinds
 from tests.simulation.kernel import Kernel
+from tests.simulation.probe_faults import PROBE_FAULTS
 from tests.simulation.scenario import FREQUENT_SHARE, LOSSES, Scenario
 from tests.simulation.volume import Volume
 
@@ -42,7 +43,7 @@ def simulate(seed, faults=tuple(FAULTS), traced=False, **fixed):
     """Runs one seed with the given kinds of fault, and returns its Result.
 
     `fixed` gives fields of the `Scenario` that are not left to the seed. If it gives any, the job
-    makes frequent saves only with `frequent=True`.
+    makes frequent saves only with `frequent=True`. It has probes only with `probes=True`.
     """
     world = World(seed, faults, traced, fixed)
     try:
@@ -76,11 +77,16 @@ class World:
             scenario = scenario.with_frequent_saves(variant)
             if losses := [name for name in LOSSES if name in faults]:
                 kinds = [variant.choice(losses), *kinds[:3]]
+        if fixed.get("probes"):
+            scenario = scenario.with_probes(variant)
+            if telling := [name for name in (*PROBE_FAULTS, *LOSSES, "notice") if name in faults]:
+                kinds = [variant.choice(telling), *kinds[: variant.choice([0, 1, 3])]]
         self.scenario = replace(scenario, **fixed)
         self.facts = Facts(self)
         self.groups, self._spec_changes = {}, {}
         self.transfers = []
         """The sending and the receiving pod of each file that is on its way."""
+        self.network_whole_since = 0.0
         self._has_healed = self._has_trained = False
         self._listeners = collections.defaultdict(list)
         # The checkers receive an event before it changes the facts.

@@ -32,12 +32,14 @@ MAX_UNANSWERED = 7
 # Any other error is this pod's own, such as a lack of ports, and says nothing about the peer.
 _NO_ANSWER = (errno.EINPROGRESS, errno.EHOSTUNREACH, errno.ENETUNREACH)
 
+OpenSocket = Callable[[socket.AddressFamily], socket.socket]
+
 
 class _Target:
     """Probes one pod."""
 
-    def __init__(self, peer: Peer) -> None:
-        self.peer = peer
+    def __init__(self, peer: Peer, open_socket: OpenSocket) -> None:
+        self.peer, self._open_socket = peer, open_socket
         self.missed = 0
         """How many probes in a row had no answer at the last `probe`, if the pod ever gave one."""
         self._has_answered = self._is_proxied = False
@@ -64,7 +66,7 @@ class _Target:
     def _send(self) -> None:
         try:
             version = ipaddress.ip_address(self.peer.host).version
-            stream = socket.socket(socket.AF_INET6 if version == 6 else socket.AF_INET)
+            stream = self._open_socket(socket.AF_INET6 if version == 6 else socket.AF_INET)
         except (OSError, ValueError):
             return
         self._pending.append(stream)
@@ -89,8 +91,8 @@ class _Target:
 class FailureDetector:
     """Probes a few of the job's other pods on behalf of the pod `uid`."""
 
-    def __init__(self, uid: str) -> None:
-        self._uid = uid
+    def __init__(self, uid: str, open_socket: OpenSocket = socket.socket) -> None:
+        self._uid, self._open_socket = uid, open_socket
         self._peers = Peers()
         self._assigned: dict[str, Peer] = {}
         self._targets: dict[str, _Target] = {}
@@ -124,7 +126,7 @@ class FailureDetector:
             if not (assigned.host == target.peer.host if assigned else is_kept):
                 self._targets.pop(uid).close()
         for uid in self._assigned.keys() - self._targets.keys():
-            self._targets[uid] = _Target(self._assigned[uid])
+            self._targets[uid] = _Target(self._assigned[uid], self._open_socket)
         for target in self._targets.values():
             target.probe()
         return tuple(sorted(u for u, t in self._targets.items() if t.missed >= MAX_UNANSWERED))

@@ -14,6 +14,7 @@ import socket
 import struct
 from collections.abc import Sequence
 
+from laststep_sidecar.probes.detector import OpenSocket
 from laststep_sidecar.storage.tiers.wire import GREETING
 from laststep_sidecar.worker.state import Worker
 from laststep_store.schema.records import Peer
@@ -29,10 +30,10 @@ _MESSAGE = struct.pack("!i", len(GREETING)) + GREETING  # as `multiprocessing` f
 class _Probe:
     """One connection at a time to another sidecar."""
 
-    def __init__(self, peer: Peer) -> None:
+    def __init__(self, peer: Peer, open_socket: OpenSocket) -> None:
         self.silent_polls = 0
         """How many polls in a row have found the connection established and unanswered."""
-        self._peer = peer
+        self._peer, self._open_socket = peer, open_socket
         self._stream: socket.socket | None = None
         self._has_sent = False
 
@@ -41,7 +42,7 @@ class _Probe:
         try:
             if self._stream is None:
                 is_v6 = ipaddress.ip_address(self._peer.host).version == 6
-                self._stream = socket.socket(socket.AF_INET6 if is_v6 else socket.AF_INET)
+                self._stream = self._open_socket(socket.AF_INET6 if is_v6 else socket.AF_INET)
                 self._stream.setblocking(False)
                 self._stream.connect_ex((self._peer.host, self._peer.port))
             if not self._has_sent:
@@ -63,29 +64,34 @@ class _Probe:
 class FrozenPeers:
     """Probes the members that have lost their lease, while this worker's ranks are stuck."""
 
-    def __init__(self) -> None:
+    def __init__(self, open_socket: OpenSocket = socket.socket) -> None:
+        self._open_socket = open_socket
         self._known: dict[str, Peer] = {}
         """The last known address of each member to look after. `Peers` lists only live pods."""
         self._probes: dict[Peer, _Probe] = {}
 
     async def run(self, worker: Worker) -> None:
-        """Polls until cancelled, and tells `worker` which members are frozen."""
+        """Calls `check` until cancelled."""
         try:
             while True:
-                frozen = self.poll(self._suspects(worker))
-                # The last result stays in the report, from which the operator explains the end.
-                if worker.attempt and worker.attempt.stage == "running":
-                    worker.stall.peers_probed(frozen)
+                self.check(worker)
                 await asyncio.sleep(POLL_SECONDS)
         finally:
             self.poll(())
+
+    def check(self, worker: Worker) -> None:
+        """Polls once, and tells `worker` which members are frozen."""
+        frozen = self.poll(self._suspects(worker))
+        # The last result stays in the report, from which the operator explains the end.
+        if worker.attempt and worker.attempt.stage == "running":
+            worker.stall.peers_probed(frozen)
 
     def poll(self, suspects: Sequence[Peer]) -> tuple[str, ...]:
         """Probes these pods and no others, and returns the UIDs of those that are frozen."""
         for peer in self._probes.keys() - set(suspects):
             self._probes.pop(peer).close()
         for peer in suspects:
-            self._probes.setdefault(peer, _Probe(peer)).poll()
+            self._probes.setdefault(peer, _Probe(peer, self._open_socket)).poll()
         return tuple(p.uid for p in suspects if self._probes[p].silent_polls >= SILENT_POLLS)
 
     def _suspects(self, worker: Worker) -> list[Peer]:

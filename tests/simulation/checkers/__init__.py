@@ -19,6 +19,12 @@ from tests.simulation.checkers.copies import (
 from tests.simulation.checkers.frequent import FrequentSavesAreSilent, NodeLossCostsFewSteps
 from tests.simulation.checkers.losses import LostStepsAreCounted, NothingHeldIsLost
 from tests.simulation.checkers.rounds import HandoverLosesNoStep, NoticeLosesNoStep, OrderlyRounds
+from tests.simulation.checkers.spares import (
+    FrozenWorkersAreFound,
+    GoesOnWithThePodsItHas,
+    NoFalseAlarm,
+    SparesAreReplaced,
+)
 
 CHECKERS = (
     OneStep,
@@ -41,5 +47,9 @@ CHECKERS = (
     LostStepsAreCounted,
     TalliedOnce,
     OrderlyRounds,
+    GoesOnWithThePodsItHas,
+    SparesAreReplaced,
+    NoFalseAlarm,
+    FrozenWorkersAreFound,
     Progress,
 )

@@ -5,7 +5,7 @@ import math
 
 from laststep_store.schema import keys
 from tests.simulation.checkers.base import Checker
-from tests.simulation.scenario import STEP_TIMEOUT_SECONDS
+from tests.simulation.scenario import FREEZES, STEP_TIMEOUT_SECONDS
 
 FAILURES = ("RankFailed", "Hung", "Fatal")
 PREEMPTIONS = ("Preempted", "WorkerLost")
@@ -22,7 +22,7 @@ class Causes(Checker):
         self._paused = collections.Counter()
 
     def on_fault(self, name, _phase, pod, seconds):
-        if name in ("freeze", "zombie", "isolation", "forced_deletion"):
+        if self.is_silence(name) or name == "forced_deletion":
             self.doomed_pods.add(pod.uid)
         elif name == "launcher_kill":
             self.crashed_pods.add(pod.node.name)
@@ -103,7 +103,7 @@ class DoNoHarm(Causes):
         peers = (each.rank for each in trainer.pod.launcher.trainers if each is not trainer)
         if any(peer.stop and peer.step < trainer.rank.step for peer in peers):
             return
-        slow_sidecar = {"sidecar_pause", "rank_pause", "freeze", "zombie", "delay"}
+        slow_sidecar = {"sidecar_pause", "rank_pause", "delay", *FREEZES}
         if seconds > UPLOAD_WAIT_SECONDS and slow_sidecar.isdisjoint(self.facts.faults):
             self.fail(f"{trainer} has waited {seconds:.0f} s for an upload, instead of training")
 
@@ -140,12 +140,16 @@ class DoNoHarm(Causes):
             not self.world.api.pod(uid).running for uid in self.facts.runs[token].attempt.members
         )
 
+    def _was_below_size(self, end):
+        return any(len(run.attempt.members) < self.scenario.workers for run in self.runs_of(end))
+
     def on_attempt_ended(self, end):
         if end.cause == "StoreReset" and not self.reset:
             self.fail(
                 f"attempt {end.attempt} is ended for a reset of the store, and there was none"
             )
         harmless = end.cause != "Completed" and end.cause not in FAILURES
+        harmless &= not (end.cause == "Resized" and self._was_below_size(end))
         if harmless and not (self.was_interrupted(end) or self.has_failed(end)):
             self.fail(f"attempt {end.attempt} was healthy, and is ended: {end.message}")
 

@@ -1,6 +1,6 @@
 """Defines the base class of the checkers, and the exception that they raise."""
 
-from tests.simulation.scenario import JOB
+from tests.simulation.scenario import JOB, SILENCES
 
 
 class Violation(Exception):
@@ -28,6 +28,10 @@ class Checker:
     def fail(self, message):
         """Ends the run with a `Violation` in this checker's name."""
         raise Violation(type(self).__name__, message)
+
+    def is_silence(self, fault):
+        """Returns whether the named fault may make a live pod look lost."""
+        return fault in SILENCES or (fault == "firewall" and self.scenario.probes)
 
     def in_store(self, name):
         """Returns the value that the simulated etcd holds for one of the job's keys, or None."""

@@ -18,7 +18,7 @@ class Troubles(Checker):
     """A base for checkers that tracks which pods the job could not count on, and until when."""
 
     PASSING = ("sidecar_kill", "sidecar_away", "sidecar_pause", "partition", "firewall", "delay")
-    FINAL = ("freeze", "zombie", "isolation", "forced_deletion", "launcher_kill")
+    FINAL = ("forced_deletion", "launcher_kill")
 
     def __init__(self, world):
         super().__init__(world)
@@ -26,7 +26,7 @@ class Troubles(Checker):
         self.reset = False
 
     def on_fault(self, name, _phase, pod, seconds):
-        if name in self.FINAL:
+        if name in self.FINAL or self.is_silence(name):
             self.troubled_until[pod] = math.inf
         elif name in self.PASSING:
             until = self.now + seconds + AFTERMATH_SECONDS

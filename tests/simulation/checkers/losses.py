@@ -70,7 +70,7 @@ class NothingHeldIsLost(Checker):
     def on_fault(self, name, _phase, pod, seconds):
         if name not in NoticeLosesNoStep.HARMLESS:
             self._faulty_until = max(self._faulty_until, self.now + seconds)
-        if name in ("freeze", "zombie", "isolation"):
+        if self.is_silence(name):
             until = self.now + seconds + SILENCE_SECONDS
             self._silent_until[pod.uid] = max(self._silent_until[pod.uid], until)
         elif name == "forced_deletion":

@@ -28,7 +28,7 @@ class NoticeLosesNoStep(Checker):
 
     AFTERMATH_SECONDS = 10.0
     HARMLESS = ("notice", "repeated_notice", "notice_on_all_nodes", "late_replacement")
-    HARMLESS += ("eviction", "sigterm", "shutdown", "hint")
+    HARMLESS += ("eviction", "sigterm", "shutdown", "hint", "notice_in_restart")
 
     def __init__(self, world):
         super().__init__(world)

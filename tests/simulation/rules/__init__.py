@@ -1,6 +1,6 @@
 """Pairs each rule of the protocol with a change to the source that breaks it."""
 
-from tests.simulation.rules import attempts, copies, frequent, ranks, rounds, sidecars
+from tests.simulation.rules import attempts, copies, frequent, ranks, rounds, sidecars, spares
 
 MUTATIONS = [*ranks.MUTATIONS, *rounds.MUTATIONS, *sidecars.MUTATIONS, *attempts.MUTATIONS]
-MUTATIONS += [*copies.MUTATIONS, *frequent.MUTATIONS]
+MUTATIONS += [*copies.MUTATIONS, *frequent.MUTATIONS, *spares.MUTATIONS]

@@ -43,3 +43,15 @@ FREQUENT = LAGGING | {
     "manual_saves": (),
 }
 """A job that makes a frequent save at every step or two, and no other until its end."""
+
+PROBED = UNSAVED | {
+    "probes": True,
+    "workers": 3,
+    "ranks_per_worker": 1,
+    "min_workers": None,
+    "spares": 1,
+    "node_seconds": 40,
+    "synchronised": True,
+    "frequent": False,
+}
+"""A job with a spare, for which a new node is slow to come."""
