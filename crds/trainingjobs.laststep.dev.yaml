@@ -639,6 +639,16 @@ spec:
                     maximum: 50
                     minimum: 0
                     type: integer
+                  rescue:
+                    default: Auto
+                    description: Whether the ranks that survive a fault save the last finished step. `Auto`
+                      prepares for that on CPUs, within `frequentSavePercent`. `Always` does so at any
+                      cost, and on GPUs too.
+                    enum:
+                    - Auto
+                    - Always
+                    - Never
+                    type: string
                 required:
                 - path
                 type: object
@@ -1478,8 +1488,10 @@ spec:
                 description: Says what protects a training job against the loss of a node without a notice.
                 properties:
                   by:
-                    description: Whether the job makes frequent saves, or has only its regular checkpoints.
+                    description: Whether the survivors would save the last step, the job makes frequent
+                      saves, or it has only its regular checkpoints.
                     enum:
+                    - Rescue
                     - FrequentSaves
                     - Checkpoints
                     type: string
@@ -1490,8 +1502,7 @@ spec:
                     description: How many completed steps such a loss would cost now.
                     type: integer
                   message:
-                    description: What protects the job, and why it makes no frequent saves if it does
-                      not.
+                    description: What protects the job, and why nothing better does.
                     type: string
                 required:
                 - by
@@ -1720,6 +1731,9 @@ spec:
                       items:
                         type: string
                       type: array
+                    rescuedStep:
+                      type: integer
+                      description: The step that the surviving ranks saved after the fault, if they did.
                     flightRecorder:
                       type: string
                       description: The path or URL of the folder with the ranks' PyTorch flight recorders.

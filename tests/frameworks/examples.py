@@ -51,6 +51,8 @@ class Run:
         kill_at=(),
     ):
         manifest = merged(manifest_of(example), {"spec": spec or {}})
+        if kill_at:  # whether `Auto` would rescue the step depends on the machine's speed
+            manifest["spec"]["checkpoint"].setdefault("rescue", "Never")
         trainer = manifest["spec"]["template"]["spec"]["containers"][0]
         if command:
             trainer.update(command=[str(word) for word in command], args=[])

@@ -123,7 +123,10 @@ def _run(job: TrainingJob, directory: Path, steps: int, planned: faults.Faults) 
         ]
     )
     if planned.every_steps and job.spec.checkpoint:
-        checkpoint = job.spec.checkpoint.model_copy(update={"every_steps": planned.every_steps})
+        # Whether `Auto` rescues a step depends on its speed, and a drill must repeat.
+        rescue = "Always" if job.spec.checkpoint.rescue == "Always" else "Never"
+        update = {"every_steps": planned.every_steps, "rescue": rescue}
+        checkpoint = job.spec.checkpoint.model_copy(update=update)
         job = with_spec(job, checkpoint=checkpoint)
     job = for_this_machine(job, str(directory / "checkpoints"), template=template, max_failures=0)
     log = directory / "log"

@@ -48,8 +48,11 @@ def loss(strike: Strike | None, status: TrainingJobStatus, records: RecordCache)
     step = next(ends, strike.step)
     if (resume := state.resume) is None:
         return Loss(strike.attempt, step, 0, None)
-    is_frequent = resume.name == frequent_name(strike.token, resume.step)
-    return Loss(strike.attempt, step, resume.step, "frequent" if is_frequent else resume.reason)
+    kinds = {
+        frequent_name(strike.token, resume.step): "frequent",
+        frequent_name(strike.token, resume.step, rescued=True): "rescued",
+    }
+    return Loss(strike.attempt, step, resume.step, kinds.get(resume.name, resume.reason))
 
 
 def switch(strike: Strike | None, records: RecordCache) -> Event | None:

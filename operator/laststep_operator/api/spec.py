@@ -146,6 +146,12 @@ class CheckpointSpec(Strict):
         "only to another pod's memory, so that a node that dies without a notice costs few steps. "
         "There are none with 0, or with `every: never`.",
     )
+    rescue: Literal["Auto", "Always", "Never"] = Field(
+        "Auto",
+        description="Whether the ranks that survive a fault save the last finished step. `Auto` "
+        "prepares for that on CPUs, within `frequentSavePercent`. `Always` does so at any cost, "
+        "and on GPUs too.",
+    )
 
     @field_validator("path", "init_from")
     @classmethod
@@ -175,6 +181,11 @@ class CheckpointSpec(Strict):
     def frequent_budget(self) -> float:
         """Returns the share of the training time that frequent saves may cost."""
         return 0.0 if self.every == "never" else self.frequent_save_percent / 100
+
+    @property
+    def has_rescues(self) -> bool:
+        """Returns whether the ranks are to prepare for a rescue after each step."""
+        return self.rescue == "Always" or (self.rescue == "Auto" and self.frequent_budget > 0)
 
     @property
     def in_object_storage(self) -> bool:

@@ -31,7 +31,7 @@ def step(snapshot: JobSnapshot) -> int:
 
 
 def saved_step(snapshot: JobSnapshot) -> int | None:
-    """Returns the step of the newest save that is durable, protected, frequent or resumed."""
+    """Returns the step of the newest save that is durable, resumed, or held by the pods."""
     state = snapshot.records.checkpoint_state
     steps = [commit.step for commit in snapshot.records.history()[:1]]
     if state and state.resume and not (steps and state.resume.root):
@@ -40,6 +40,9 @@ def saved_step(snapshot: JobSnapshot) -> int | None:
         steps.append(state.protected.save.step)
     if (frequent := frequent_step(snapshot)) is not None:
         steps.append(frequent)
+    rescue = snapshot.attempt.rescue if snapshot.attempt else None
+    if rescue and rescue.stage == "over" and rescue.step is not None:
+        steps.append(rescue.step)
     return max(steps, default=None)
 
 

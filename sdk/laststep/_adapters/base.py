@@ -5,7 +5,10 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from laststep._rescue.copier import Copier
 
 from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
@@ -96,6 +99,10 @@ class Adapter:
 
         An example is a hook of the script's that every save calls, and that may have side effects.
         """
+        return None
+
+    def boundary_copier(self) -> Copier | None:
+        """Returns what copies the state between steps for a rescue, or `None` if nothing can."""
         return None
 
     def optimizers(self) -> Sequence[Any]:

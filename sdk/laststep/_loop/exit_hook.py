@@ -24,7 +24,7 @@ class ExitHook:
     """Calls `job.finish()` when the interpreter exits, if the script has ended without doing so.
 
     It acts only if no exception can have ended the loop, since the job would then count as complete
-    with its training cut short.
+    with its training cut short. Otherwise it keeps the rank alive for a rescue.
     """
 
     def __init__(self, job: Job, joined_from: FrameType) -> None:
@@ -70,6 +70,8 @@ class ExitHook:
             )
             with exit_on_error():
                 job.finish()
+        elif rescuer := job._checkpointer.rescuer:
+            rescuer.wait_before_exit()
 
     def _ended_cleanly(self) -> bool:
         """Returns whether the main script has trained and then run to its end with no exception."""

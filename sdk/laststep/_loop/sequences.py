@@ -16,6 +16,7 @@ import itertools
 import json
 import operator
 import sys
+import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,8 +68,8 @@ class Sequences:
     each step since then.
     """
 
-    def __init__(self) -> None:
-        self._origins: list[list[Any]] = []
+    def __init__(self, origins: Iterable[list[Any]] = ()) -> None:
+        self.origins = list(origins)
         """For each zipped sequence, a step and the position at which the script began it then."""
         self._resumed = False
 
@@ -77,8 +78,11 @@ class Sequences:
 
         The file is part of the checkpoint, and lets a resume skip the items that were already used.
         """
-        if self._origins:
-            _file(checkpoint, checkpoint.rank).write_text(json.dumps(self._origins))
+        if self.origins:
+            path, content = _file(checkpoint, checkpoint.rank), json.dumps(self.origins).encode()
+            path.write_bytes(content)
+            if checkpoint.memory:  # where a file needs no flush
+                checkpoint.declare(path, len(content), zlib.crc32(content))
 
     def load(self, checkpoint: Checkpoint) -> None:
         """Reads from a checkpoint the starting position of each list zipped with `job.steps()`.
@@ -86,7 +90,7 @@ class Sequences:
         `move_to` needs these to skip the items that earlier attempts have used.
         """
         file = _file(checkpoint, checkpoint.rank % checkpoint.world_size)
-        self._origins = json.loads(file.read_text()) if file.exists() else []
+        self.origins = json.loads(file.read_text()) if file.exists() else []
         self._resumed = checkpoint.step > 0
 
     def move_to(self, step: int, inputs: Iterable[Any], enumerators: Iterable[Any] = ()) -> None:
@@ -100,7 +104,7 @@ class Sequences:
         found = [cursor for each in inputs for cursor in cursors(each)]
         for each in enumerators if fields.are_known() else ():
             found.append(_EnumerateCursor(each, fields.field(each, fields.ENUMERATE_INDEX).value))
-        origins, self._origins = self._origins, []
+        origins, self.origins = self.origins, []
         if len(origins) != len(found):
             origins = [[step, None if self._resumed else each.position] for each in found]
         for cursor, (first, position) in zip(found, origins, strict=True):
@@ -115,7 +119,7 @@ class Sequences:
                     "job.steps() goes on, as when its length has changed, so it is read from its "
                     "first item. Index it by the step, or use a laststep.torch.Loader",
                 )
-            self._origins.append([first, position])
+            self.origins.append([first, position])
 
 
 def cursors(iterator: Any) -> Iterator[Cursor]:

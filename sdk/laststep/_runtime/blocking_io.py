@@ -123,6 +123,12 @@ class BlockingIO:
         with self._unlocked():
             return self._checkpointer.check_frequent_save(is_settled=is_settled)
 
+    async def keep_boundary(self, blank: SaveResult) -> None:
+        """Copies the state for a rescue of this step, whose result would be `blank`."""
+        assert self._checkpointer.rescuer
+        with self._unlocked():
+            self._checkpointer.rescuer.keep_boundary(blank)
+
     async def start_write(self, blank: SaveResult) -> None:
         """Calls the state's `save`, which may go on writing in the background.
 

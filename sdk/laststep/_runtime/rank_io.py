@@ -115,6 +115,12 @@ class RankIO(Protocol):
         one. If the state's `save` may use a collective, all ranks get the same answer.
         """
 
+    async def keep_boundary(self, blank: SaveResult) -> None:
+        """Copies the state into `SyncState.rescue`, and sends its record to the rank's partner.
+
+        `blank` is the result that a rescue of this step would have.
+        """
+
     async def start_write(self, blank: SaveResult) -> None:
         """Calls the state's `save`, which may go on writing in the background.
 

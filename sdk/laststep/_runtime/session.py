@@ -69,6 +69,8 @@ class RankSession:
         """The value of `RankStatus.needs`, which is sent at the next wait."""
         self.describe_staging: Callable[[RankOrders], tuple[bool, str | None]] | None = None
         """A function that returns `may_stage` and `not_in_memory` for the rank's status."""
+        self.after_orders: Callable[[], None] | None = None
+        """A function that the connection's thread calls after new orders, without the lock."""
 
     @property
     def alone(self) -> bool:
@@ -187,6 +189,8 @@ class RankSession:
         with self.lock:
             self.rank.apply_orders(orders)
             self._changed.notify_all()
+        if self.after_orders:
+            self.after_orders()
         if orders.flight_recorder_directory:
             self._flight_recorder.dump(orders.flight_recorder_directory, self.send_status)
 

@@ -26,6 +26,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from laststep._runtime.frequent_schedule import FrequentSchedule
+from laststep._runtime.rescue_state import RescueState
 from laststep_common.protocol.messages import (
     REASONS,
     Decision,
@@ -80,6 +81,7 @@ class SyncState:
         self._wanted_checkpoint: str | None = None
         self.frequent = FrequentSchedule()
         self._offers_frequent_saves = False
+        self.rescue = RescueState()
 
     @property
     def step(self) -> int:
@@ -131,6 +133,7 @@ class SyncState:
             self._vote = Vote(orders.open_round, fence=self._step + 1)
         while self._results and self._results[0].save.ordinal < orders.settled_saves:
             self._results.popleft()
+        self.rescue.apply_orders(orders.rescue, orders.settled_saves)
         self._slow_path_from = 0
 
     def status(self) -> RankStatus:
@@ -152,6 +155,7 @@ class SyncState:
             ended_at=self._step if self._end and unsettled else None,
             saves_unasked=True,
             frequent=self.frequent.status(self._step) if self._offers_frequent_saves else None,
+            rescue=self.rescue.status(),
         )
 
     def _results_to_send(self) -> tuple[SaveResult, ...]:
@@ -289,6 +293,7 @@ class SyncState:
             self._stop and self._stop.step,
             self._unasked_save_step,
             self.frequent.next_step(self._step),
+            self.rescue.next_step,
             every and (self._step // every + 1) * every,
             *(decision.step for decision in self._decided),
         ]
@@ -381,6 +386,10 @@ class SyncState:
     def frequent_save(self) -> Save:
         """Returns the `Save` for a frequent save of the current step."""
         return Save(self._saves_begun, self._step, "periodic", frequent=True)
+
+    def rescued_save(self) -> Save:
+        """Returns the `Save` that a rescue of the current step would be."""
+        return dataclasses.replace(self.frequent_save(), rescued=True)
 
     def repeat(self, save: Save) -> Save:
         """Returns a new `Save` that retries the failed `save`.

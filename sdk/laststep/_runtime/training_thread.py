@@ -77,6 +77,10 @@ class TrainingThread:
         state = self._state
         request, self._deferred_request = self._deferred_request, None
         state.count_step()
+        self._keep_rescues_behind(request)
+        # Before any wait, since the step is finished and a fault may come during the wait.
+        if state.rescue.is_due(state.step):
+            await self._io.keep_boundary(SaveResult(state.rescued_save(), stop=state.stop))
         await self._wait_until(lambda: not state.fenced, for_round=True)
         save, only_requested = state.arrive(manual=request is not None)
         if check_at is not None:
@@ -90,6 +94,12 @@ class TrainingThread:
             await self._save(save, request, only_requested)
         elif is_frequent_due:
             await self._save_frequent()
+
+    def _keep_rescues_behind(self, request: SaveRequest | None) -> None:
+        """Keeps a rescue from passing over this step's save, if it is pinned or may be the best."""
+        state = self._state
+        if (request and state.orders.best_metric != "") or state.step in state.orders.pinned_steps:
+            state.rescue.await_save(state.frequent_save().ordinal, state.step)
 
     async def _wait_for_frequent_copy(self) -> None:
         """Waits a while for the copy of the last frequent save, if this step is its midpoint."""
@@ -155,6 +165,7 @@ class TrainingThread:
 
     async def save_now(self, request: SaveRequest) -> None:
         """Makes the save that `job.save` asks for, at once and at the current step."""
+        self._keep_rescues_behind(request)
         await self._save(self._state.begin_save("manual"), request, only_requested=True)
 
     async def wait_for_best(self) -> Committed | None:

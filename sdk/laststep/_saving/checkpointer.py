@@ -10,6 +10,7 @@ from pathlib import Path
 
 from laststep._adapters.base import Adapter, cannot_load_weights
 from laststep._loop.sequences import Sequences
+from laststep._rescue.rescuer import Rescuer
 from laststep._runtime.rank_io import Refusal, SaveRequest, Skip
 from laststep._runtime.session import RankSession
 from laststep._saving import best, placement, reported_loss
@@ -43,6 +44,7 @@ class Checkpointer:
         self.loaded: Checkpoint | None = None
         """The resumed checkpoint as the state's `load` got it, whose files the sidecar verified."""
         self._frequent: FrequentGate | None = None
+        self.rescuer: Rescuer | None = None
         self._task: SaveTask | None = None
         self._checkpoint: Checkpoint | None = None
         """The checkpoint of the latest write."""
@@ -85,6 +87,8 @@ class Checkpointer:
             if placement.allows_frequent_saves(self._state):
                 self._frequent = FrequentGate(self._state, self._session)
                 self._rank.offer_frequent_saves()
+                if copier := self._state.boundary_copier():
+                    self.rescuer = Rescuer(self._session, copier, self.sequences, tier.folder)
         resume, stored = orders.resume, self._checkpoint_of(orders.resume)
         if not (resume and stored):
             return None

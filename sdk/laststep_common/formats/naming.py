@@ -13,7 +13,7 @@ _NAMESPACE = uuid.UUID("5d0f3c1e-7b52-4c57-9a43-6c6173747374")
 
 def checkpoint_uuid(token: str, save: Save) -> str:
     """Returns the UUID of a save in the attempt that has this token."""
-    number = "frequent" if save.frequent else save.ordinal
+    number = "rescued" if save.rescued else "frequent" if save.frequent else save.ordinal
     return str(uuid.uuid5(_NAMESPACE, f"{token}/{save.step}/{number}"))
 
 
@@ -22,9 +22,9 @@ def checkpoint_name(token: str, save: Save) -> str:
     return f"step-{save.step:09d}-{checkpoint_uuid(token, save)}"
 
 
-def frequent_name(token: str, step: int) -> str:
-    """Returns the name of the folder of an attempt's frequent save at `step`."""
-    return checkpoint_name(token, Save(0, step, "periodic", frequent=True))
+def frequent_name(token: str, step: int, *, rescued: bool = False) -> str:
+    """Returns the name of the folder of an attempt's frequent or rescued save at `step`."""
+    return checkpoint_name(token, Save(0, step, "periodic", frequent=True, rescued=rescued))
 
 
 def flight_recorder_name(attempt: int, token: str) -> str:

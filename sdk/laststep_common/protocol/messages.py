@@ -17,6 +17,7 @@ from dataclasses import dataclass, field
 from typing import Annotated, Literal, get_args
 
 from laststep_common.protocol.codec import Otherwise
+from laststep_common.protocol.rescue import RescueOrders, RescueStatus
 
 VERSION = 1
 MAX_MESSAGE_BYTES = 1 << 20
@@ -199,6 +200,8 @@ class Save:
 
     Such a save takes no number of its own. Its `ordinal` is that of the next regular save.
     """
+    rescued: bool = False
+    """Whether survivors wrote it after a fault. It then counts as a frequent save in all else."""
 
     @property
     def blocking(self) -> bool:
@@ -464,6 +467,8 @@ class RankStatus:
     """Where the rank stands, or `None` while its steps or its collectives advance."""
     dumped_flight_recorder: bool = False
     """Whether the rank has written its files into `RankOrders.flight_recorder_directory`."""
+    rescue: RescueStatus | None = None
+    """What the rank can do in a rescue, or `None` if its state allows none."""
 
 
 @dataclass(frozen=True)
@@ -540,6 +545,7 @@ class RankOrders:
     """The step of the last frequent save that the sidecar has given to a peer, or has given up."""
     flight_recorder_directory: str | None = None
     """The folder into which the rank is to dump its flight recorder now, before it is killed."""
+    rescue: RescueOrders = field(default_factory=RescueOrders)
 
 
 @dataclass(frozen=True)

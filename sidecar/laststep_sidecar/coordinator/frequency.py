@@ -13,6 +13,8 @@ FIRST_SECONDS = 2.0
 """The time between frequent saves until they have been measured."""
 RETRY_SECONDS = 30.0
 """The least time between them while some worker cannot make or copy them."""
+LEAST_OF_BUDGET = 0.25
+"""The part of the budget that is left to them, however much the ranks spend on rescues."""
 MARGIN = 1.3
 MAX_EXCESS = 1.5
 """By what factor the interval may be longer than a newly chosen one would be."""
@@ -33,8 +35,10 @@ def interval(
     costs = [each.cost_seconds for each in measured if each.cost_seconds is not None]
     # The copy must end by the midpoint, which at an interval of one step is the next save.
     copy_steps = max(each.copy_seconds for each in measured) / step_seconds
+    for_rescues = max((each.rescue.time_share for each in reports if each.rescue), default=0.0)
+    budget = max(policy.frequent_budget - for_rescues, LEAST_OF_BUDGET * policy.frequent_budget)
     least = max(
-        max(costs) / policy.frequent_budget / step_seconds if costs else 0,
+        max(costs) / budget / step_seconds if costs else 0,
         0 if costs else FIRST_SECONDS / MARGIN / step_seconds,
         copy_steps if copy_steps <= 1 else 2 * copy_steps,
         RETRY_SECONDS / MARGIN / step_seconds if any(each.problem for each in measured) else 0,

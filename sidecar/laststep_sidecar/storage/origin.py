@@ -22,11 +22,12 @@ class Ancestor(BaseModel):
     """The place in the run of the save that the next attempt resumed."""
     frequent_step: int | None = None
     """That save's step, if it is a frequent one. No other save in its place then leads on."""
+    is_rescued: bool = False
 
     def made(self, name: str, sequence: int, step: int) -> bool:
         """Returns whether the save with this name, sequence number and step is one of those."""
         if sequence == self.last_sequence and self.frequent_step is not None:
-            return name == frequent_name(self.token, self.frequent_step)
+            return name == frequent_name(self.token, self.frequent_step, rescued=self.is_rescued)
         save = Save(sequence - self.first_sequence, step, "manual")
         return sequence <= self.last_sequence and name == checkpoint_name(self.token, save)
 
@@ -69,6 +70,7 @@ class Origin(BaseModel):
             first_sequence=self.first_sequence,
             last_sequence=self.sequence_of(save),
             frequent_step=save.step if save.frequent else None,
+            is_rescued=save.rescued,
         )
         return *self.ancestors, own
 

@@ -18,6 +18,7 @@ from laststep_common.protocol.messages import (
 )
 from laststep_sidecar.storage.tiers.pod import PodTiers
 from laststep_sidecar.timeouts import background_save_timeout
+from laststep_sidecar.worker import rescue
 from laststep_sidecar.worker.state import Worker
 from laststep_store.schema.records import Best, CheckpointState, Rounds, in_object_storage
 
@@ -96,6 +97,7 @@ class Orders:
             gate = "open"
         # A coordinator that gives no origin is too old to know of saves that are only in a pod.
         uses_memory = policy.peer_copies != "never" and (state.origin or not state.ready)
+        own_pod = worker.peers.by_uid.get(worker.identity.pod_uid)
         orders = RankOrders(
             version=worker.stored_version,
             gate=gate,
@@ -127,6 +129,7 @@ class Orders:
             memory_directory=self._memory_directory if uses_memory else None,
             best_is_pending=bool(policy.best and state.inherited),
             frequent_settled=settled,
+            rescue=rescue.orders(attempt, worker.node_rank, own_pod),
         )
         if attempt.dump_stacks and orders.directory:
             folder = flight_recorder_name(attempt.number, token)

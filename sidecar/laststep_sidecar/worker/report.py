@@ -6,6 +6,7 @@ from dataclasses import replace
 from laststep_common.protocol import messages
 from laststep_common.protocol.merging import distinct_edits, earliest_differences, merge_measures
 from laststep_common.protocol.messages import Difference, Measures, RankStatus, Vote
+from laststep_sidecar.worker import rescue
 from laststep_sidecar.worker.copies import placement
 from laststep_sidecar.worker.state import Worker
 from laststep_store.schema.records import Attempt, Copy, FrequentReport, Report
@@ -72,6 +73,7 @@ def build_report(worker: Worker, now: float) -> Report:
         uploading=_is_uploading(worker, attempt),
         unprotected=_why_unprotected(worker, attempt),
         frequent=_frequent(worker, attempt),
+        rescue=rescue.merge(statuses, worker.node_rank) if everyone else None,
         stall=worker.stall.report(worker.ranks, worker.launcher if worker.attached else None, now),
         has_flight_recorder=everyone and all(status.has_flight_recorder for status in statuses),
         dumped_flight_recorder=any(status.dumped_flight_recorder for status in statuses),
@@ -163,6 +165,7 @@ def without_progress(report: Report) -> Report:
         train_state={},
         measures=Measures(),
         frequent=report.frequent and FrequentReport(),
+        rescue=report.rescue and replace(report.rescue, time_share=0.0),
         stall=replace(report.stall, positions=()) if report.stall.positions else report.stall,
     )
 

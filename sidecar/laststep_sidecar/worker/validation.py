@@ -19,6 +19,7 @@ from laststep_common.protocol.messages import (
     SaveResult,
     StepSeries,
 )
+from laststep_common.protocol.rescue import KEPT_BOUNDARIES, MAX_OFFERS, RescueStatus
 
 Message = TypeVar("Message", Hello, LauncherStatus, RankStatus)
 
@@ -56,6 +57,20 @@ def _check(status: RankStatus) -> None:
         _check_frequent(status.frequent)
     if status.position:
         _check_position(status.position)
+    if status.rescue:
+        _check_rescue(status.rescue)
+
+
+def _check_rescue(status: RescueStatus) -> None:
+    offers = status.offers or ()
+    numbers = [status.time_share, *(n for each in offers for n in (each.worker or 0, *each.steps))]
+    if not (
+        len(offers) <= MAX_OFFERS
+        and all(len(each.steps) <= KEPT_BOUNDARIES for each in offers)
+        and all(0 <= each < MAX_COUNT for each in numbers)
+    ):
+        raise ValueError("a rank offers too much for a rescue, or a number that is out of range")
+    _check_text(status.problem)
 
 
 def _check_position(position: Position) -> None:

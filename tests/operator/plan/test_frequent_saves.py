@@ -19,6 +19,7 @@ from tests.operator.plan.test_protected_status import (
 from tests.operator.plan.world import World, spec
 
 PERCENT = "checkpoint.frequentSavePercent"
+NO_STATE = "it needs a laststep.torch.State"
 
 
 def saving_frequently(every=5, **changes):
@@ -50,7 +51,7 @@ def test_the_budget_reaches_a_running_attempt(changes, budget):
 def test_the_status_gives_the_interval_and_the_steps_at_risk(every, text):
     shown = saving_frequently(every).status.loss_protection
     assert (shown.by, shown.every_steps, shown.steps_at_risk) == ("FrequentSaves", every, 3)
-    assert shown.message == f"frequent saves to a peer's memory, {text}"
+    assert shown.message == f"frequent saves to a peer's memory, {text}; no rescue: {NO_STATE}"
 
 
 @pytest.mark.parametrize(

@@ -72,14 +72,13 @@ class ProtectedCheckpoint(Model):
 class LossProtection(Model):
     """Says what protects a training job against the loss of a node without a notice."""
 
-    by: Literal["FrequentSaves", "Checkpoints"] = Field(
-        description="Whether the job makes frequent saves, or has only its regular checkpoints."
+    by: Literal["Rescue", "FrequentSaves", "Checkpoints"] = Field(
+        description="Whether the survivors would save the last step, the job makes frequent "
+        "saves, or it has only its regular checkpoints."
     )
     every_steps: int | None = Field(None, description="The steps between two frequent saves.")
     steps_at_risk: int = Field(description="How many completed steps such a loss would cost now.")
-    message: str = Field(
-        description="What protects the job, and why it makes no frequent saves if it does not."
-    )
+    message: str = Field(description="What protects the job, and why nothing better does.")
 
 
 class MemoryStatus(Model):
@@ -135,6 +134,9 @@ class AttemptEnd(Model):
         [],
         description="The nodes that had a hardware fault or a frozen worker. The job avoids them "
         "while this entry is in its history.",
+    )
+    rescued_step: int | None = Field(
+        None, description="The step that the surviving ranks saved after the fault, if they did."
     )
     flight_recorder: str | None = Field(
         None, description="The path or URL of the folder with the ranks' PyTorch flight recorders."

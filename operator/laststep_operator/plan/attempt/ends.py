@@ -278,10 +278,14 @@ def _with_steps(view: AttemptView, end: AttemptEnd) -> AttemptEnd:
     """Returns `end` with the step that was reached, the steps lost and the time trained."""
     snapshot = view.snapshot
     step, saved = progress.step(snapshot), progress.saved_step(snapshot) or 0
+    step = max(step, saved) if view.attempt.rescue else step  # reports lag behind the ranks
     may_lose_steps = end.cause != "Completed" and snapshot.passed_start_barrier
     lost = max(step - saved, 0) if may_lose_steps else 0
     seconds = progress.seconds_trained(snapshot, snapshot.job.status)
-    return end.model_copy(update={"step": step, "steps_lost": lost, "training_seconds": seconds})
+    update = {"step": step, "steps_lost": lost, "training_seconds": seconds}
+    rescue = view.attempt.rescue
+    rescued = rescue.step if rescue and rescue.stage == "over" else None
+    return end.model_copy(update=update | {"rescued_step": rescued})
 
 
 def _signal_name(code: int) -> str | None:

@@ -16,7 +16,7 @@ from typing import Any
 from laststep_common.protocol.messages import Reason
 from laststep_operator.api.status import AttemptEnd
 from laststep_operator.plan import progress
-from laststep_operator.plan.attempt import blame, ends, restart_timeout, unreachable_members
+from laststep_operator.plan.attempt import blame, ends, rescue, restart_timeout, unreachable_members
 from laststep_operator.plan.attempt.view import AttemptView
 from laststep_operator.plan.pods.pod_set import PodSet
 from laststep_operator.plan.pods.unresponsive import ANSWER_SECONDS
@@ -53,8 +53,8 @@ def decide(
         replacements: The pods that could take the places of members.
 
     Returns:
-        An `AttemptEnd` if the attempt is over, a changed `Attempt` record to write if it must
-        enter the phase `ENDING`, and otherwise `Wait`.
+        An `AttemptEnd` if the attempt is over, a changed `Attempt` record to write if its
+        rescue moves on or it must enter the phase `ENDING`, and otherwise `Wait`.
     """
     view = AttemptView(snapshot, attempt, request, replacements)
     if any(report.rewound for report in snapshot.reports):
@@ -84,15 +84,26 @@ def decide(
 
 
 def _while_running(view: AttemptView) -> Attempt | Wait:
-    """Begins to end the attempt if a member is gone, a rank failed or hung, or a save is late."""
+    """Begins to end the attempt if a member is gone, a rank failed or hung, or a save is late.
+
+    In all but the last case, the surviving ranks first get the chance of a rescue.
+    """
     failures = view.failures()
-    if view.gone or failures or view.hang:
+    is_broken = bool(view.gone or failures or view.hang)
+    if (rescuing := rescue.advance(view, is_broken)) != view.attempt.rescue:
+        return replace(view.attempt, rescue=rescuing)
+    if rescuing and rescuing.stage != "over":
+        return Wait(rescue.seconds_left(view, rescuing))
+    # A script that has failed is given time to exit, since its exit code decides what follows.
+    if is_broken or (rescuing and not rescue.is_any_exiting(view)):
         raised = bool(failures) and not view.gone and all(e.code > 0 for _, e in failures)
         return _begin_ending(
             view,
             linger_seconds=LINGER_SECONDS if raised else 0.0,
             # Ranks that NCCL aborts have timed out on another, which is still hanging.
-            dump_stacks=not view.gone and all(e.code == -signal.SIGABRT for _, e in failures),
+            dump_stacks=is_broken
+            and not view.gone
+            and all(e.code == -signal.SIGABRT for _, e in failures),
             for_failure=bool(failures) and not view.gone,
         )
     if view.request and (deadline := _deadline(view, view.request)) is not None:

@@ -2,8 +2,8 @@
 
 import itertools
 import math
+from typing import Literal
 
-from laststep_common.protocol.messages import PeerCopies
 from laststep_operator.api.status import TrainingJobStatus
 from laststep_operator.plan import formatting, progress
 from laststep_operator.plan.preemption import handover
@@ -23,7 +23,11 @@ LEAST_SAVES_BETWEEN_LOSSES = 4
 USUAL_LEAST_SECONDS = 60.0
 # Intervals are rounded up to these, so that noise does not keep changing them.
 LADDER_SECONDS = (10, 15, 20, 30, 45, *(60 * m for m in (1, 2, 3, 5, 7, 10, 15, 20, 30, 45, 60)))
-_PEER_COPIES: dict[str, PeerCopies] = {"Auto": "auto", "Always": "always", "Never": "never"}
+_MODES: dict[str, Literal["auto", "always", "never"]] = {
+    "Auto": "auto",
+    "Always": "always",
+    "Never": "never",
+}
 _CHOSEN_CAUSES = ("Suspended", "SpecChanged", "Resized", "Restarted", "DeadlineExceeded")
 
 
@@ -46,8 +50,9 @@ def policy(snapshot: JobSnapshot, status: TrainingJobStatus) -> Policy:
         timeouts=spec.timeouts.by_activity(),
         longest_seconds=status.longest_seconds,
         handover=handover.is_enabled(spec),
-        peer_copies=_PEER_COPIES[checkpoint.peer_copies] if checkpoint else "never",
+        peer_copies=_MODES[checkpoint.peer_copies] if checkpoint else "never",
         frequent_budget=checkpoint.frequent_budget if checkpoint else 0.0,
+        rescue=_MODES[checkpoint.rescue] if checkpoint and checkpoint.has_rescues else "never",
         load_may_have_failed=any(
             end.cause == "RankFailed" and not end.steps_lost for end in status.history[-1:]
         ),

@@ -51,7 +51,7 @@ class AttemptView:
         self.forced = self._is_forced()
         self._gives_up_unreachable = bool(snapshot.unreachable_members) and (
             self.phase is Phase.ENDING
-            or bool(self.interrupted or self.failures())
+            or bool(self.interrupted or self.failures() or attempt.rescue)
             or unreachable_members.are_given_up(snapshot, replacements)
         )
         self.gone = [each for each in range(len(attempt.members)) if self._is_gone(each)]

@@ -7,6 +7,7 @@ from laststep_common.protocol.messages import MAX_TEXT_LENGTH
 from laststep_operator.api.spec import CheckpointSpec
 from laststep_operator.api.status import LossProtection, TrainingJobStatus
 from laststep_operator.plan import formatting, progress
+from laststep_operator.plan.attempt import rescue
 from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_operator.plan.status.conditions import PROTECTED
 from laststep_store.schema.records import Attempt
@@ -31,8 +32,36 @@ def _protection(snapshot: JobSnapshot, status: TrainingJobStatus) -> LossProtect
     rounds = snapshot.records.rounds
     if attempt is None or rounds is None or progress.reported_step(snapshot) is None:
         return None
+    fallback = _without_rescue(snapshot, status, attempt, checkpoint, rounds.frequent_steps or 0)
+    if rescue.is_possible(snapshot):
+        message = f"the survivors would save the last step; failing that, {fallback.message}"
+        return fallback.model_copy(update={"by": "Rescue", "steps_at_risk": 0, "message": message})
+    if fallback.by == "FrequentSaves" and (why := _why_no_rescue(snapshot, attempt)):
+        return fallback.model_copy(update={"message": f"{fallback.message}; no rescue: {why}"})
+    return fallback
+
+
+def _why_no_rescue(snapshot: JobSnapshot, attempt: Attempt) -> str | None:
+    """Returns why the survivors of a fault could not save the last step, if that is known."""
+    if attempt.policy.rescue == "never":
+        return "spec.checkpoint.rescue is Never"
+    for node_rank, report in enumerate(snapshot.reports):
+        if report.rescue is None:
+            return "it needs a laststep.torch.State"
+        if problem := report.rescue.problem:
+            return f"worker {attempt.worker_at(node_rank)}: {problem[:MAX_TEXT_LENGTH]}"
+    return None
+
+
+def _without_rescue(
+    snapshot: JobSnapshot,
+    status: TrainingJobStatus,
+    attempt: Attempt,
+    checkpoint: CheckpointSpec,
+    every: int,
+) -> LossProtection:
+    """Returns what protects the job apart from a rescue. It saves frequently at `every` steps."""
     at_risk = max(status.step - (progress.saved_step(snapshot) or 0), 0)
-    every = rounds.frequent_steps or 0
     why = _obstacle(snapshot, status, attempt, checkpoint)
     # The job's pods can write any number into the store.
     if why or not 0 < every < progress.MAX_TOTAL or progress.frequent_step(snapshot) is None:

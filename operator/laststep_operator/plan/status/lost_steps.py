@@ -82,7 +82,7 @@ def _assumed_resume(snapshot: JobSnapshot, end: AttemptEnd) -> AssumedResume | N
     resumed = state.resume.step if state.resume else 0
     durable = _durable_step(snapshot, resumed if state.resume and state.resume.root else 0)
     protected = state.protected.save.step if state.protected else resumed
-    step = min(max(protected, progress.frequent_step(snapshot) or 0), end.step - end.steps_lost)
+    step = min(max(protected, progress.saved_step(snapshot) or 0), end.step - end.steps_lost)
     if step <= durable or end.cause == "Completed":
         return None
     return AssumedResume(

@@ -79,7 +79,7 @@ class ObjectGraph:
         self.owners[path] = owner
         if isinstance(owner, nn.Module):
             self._enter_module(path, owner, depth)
-        for key, value in _fields(owner):
+        for key, value in fields(owner):
             if key not in self._ignore:
                 self._add(path, owner, key, value, depth)
 
@@ -204,7 +204,7 @@ def _is_long_data(value: Any) -> bool:
     return isinstance(value, dict | list) and len(value) > _MAX_ELEMENTS and is_data(value)
 
 
-def _fields(owner: Any) -> Iterator[tuple[str | int, Any]]:
+def fields(owner: Any) -> Iterator[tuple[str | int, Any]]:
     """Yields the (key, value) pairs of a container, or the (name, value) pairs of an object.
 
     PyTorch's internal attributes are left out.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -77,16 +77,19 @@ class ItemSet:
         return [each for each in found if isinstance(each, DataParallel)]
 
     def encode(
-        self, tensors: Collector | None = None, scopes: Any = None
+        self,
+        tensors: Collector | None = None,
+        scopes: Any = None,
+        only: Sequence[Item] | None = None,
     ) -> tuple[dict[str, Any], Collector]:
         """Returns all items as JSON data by name, together with a collector of their tensors.
 
         The collector is `tensors`, or a new one. `scopes` says which tensors are equal on all
-        ranks.
+        ranks. `only` names the items to encode, if not all.
         """
         tensors = tensors or Collector(*rank_and_world_size())
         items: dict[str, Any] = {}
-        for item in self.all:
+        for item in self.all if only is None else only:
             tensors.adding_weights = isinstance(item, Module | OpaqueOptimizer)
             items[item.name] = {"kind": item.kind, "value": item.save(tensors, scopes or {})}
             items[item.name] |= {"optional": True} if item.optional else {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from laststep._resume_check import findings
 from laststep.torch._changes.attributes import Attributes, SavedElsewhere
 from laststep.torch._changes.digests import digest
 from laststep.torch._changes.hyperparameters import Hyperparameters
+from laststep.torch._changes.object_graph import ObjectGraph
 from laststep.torch._changes.schedules import is_scheduler
 from laststep.torch._checkpoint.collector import Collector, Scopes
 from laststep.torch._checkpoint.restorer import Restorer
@@ -75,27 +76,36 @@ class RunChanges:
 
     def reached(self) -> set[int]:
         """Returns the `id` of every object that can be reached from the items."""
-        return {each for graph in self._graphs() for each in graph.reached}
+        return {each for graph in self.graphs(self._items) for each in graph.reached}
 
     def holds_parameters(self, name: str) -> bool:
         """Returns whether the item called `name` holds a module's parameters at any depth."""
         owners = self._attributes[name].graph().owners if name in self._attributes else {}
         return any(isinstance(each, torch.nn.Parameter) for each in owners.values())
 
-    def save(self, tensors: Collector, scopes: Scopes) -> dict[str, Any]:
+    def save(
+        self, tensors: Collector, scopes: Scopes, only: Sequence[Item] | None = None
+    ) -> dict[str, Any]:
         """Returns, by item name, the JSON data that a checkpoint holds beside each `state_dict`.
 
         That includes changed attributes, initial hyperparameters, and checksums to verify a load.
-        The collector `tensors` must already have the tensors of each `state_dict`.
+        The collector `tensors` must already have the tensors of each `state_dict`. `only` names the
+        items to save, if not all.
         """
-        records = {item.name: item.metadata() | {"samples": _samples(item)} for item in self._items}
-        for name, built in self._built.items():
-            records[name]["changed"] = records[name]["samples"] != built
-        for name, attributes in self._attributes.items():
-            records[name]["attributes"] = attributes.save(tensors, scopes)
-        for name, hyperparameters in self._hyperparameters.items():
-            records[name]["hyperparameters"] = hyperparameters.describe()
+        records = {}
+        for item in self._items if only is None else only:
+            records[item.name] = record = item.metadata() | {"samples": _samples(item)}
+            if item.name in self._built:
+                record["changed"] = record["samples"] != self._built[item.name]
+            if attributes := self._attributes.get(item.name):
+                record["attributes"] = attributes.save(tensors, scopes)
+            record |= self.hyperparameters(item.name)
         return records
+
+    def hyperparameters(self, name: str) -> dict[str, Any]:
+        """Returns the entry of an item's record for its hyperparameters, if it has any."""
+        found = self._hyperparameters.get(name)
+        return {"hyperparameters": found.describe()} if found else {}
 
     def load(
         self, records: Mapping[str, Any], tensors: Restorer, *, resuming: bool, edits: bool
@@ -138,8 +148,9 @@ class RunChanges:
         for name, hyperparameters in self._hyperparameters.items():
             hyperparameters.apply_edits(records.get(name, {}).get("hyperparameters"))
 
-    def _graphs(self) -> Iterator[Any]:
-        return (each.graph() for each in self._attributes.values())
+    def graphs(self, items: Iterable[Item]) -> Iterator[ObjectGraph]:
+        """Yields what can be reached from each of these items whose attributes are saved."""
+        return (each.graph() for item in items if (each := self._attributes.get(item.name)))
 
     def _saved_attributes(self, records: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         for name in self._attributes:
@@ -148,7 +159,8 @@ class RunChanges:
 
     def _find_hyperparameters(self) -> Iterator[tuple[str, Hyperparameters]]:
         """Yields each optimizer's name, with a `Hyperparameters` for it and for its schedulers."""
-        owners = {id(each): each for graph in self._graphs() for each in graph.owners.values()}
+        graphs = self.graphs(self._items)
+        owners = {id(each): each for graph in graphs for each in graph.owners.values()}
         schedulers = [each for each in owners.values() if is_scheduler(each)]
         seen = set()
         for item in self._items:

@@ -30,6 +30,7 @@ from laststep.torch._parallel.ddp import DdpWrappers
 from laststep.torch._parallel.ranks import rank_and_world_size
 from laststep.torch._parallel.topology import Topology, is_topology
 from laststep.torch._state import load_plan, optimizer_steps, resize_check
+from laststep.torch._state.boundaries import StateCopier
 from laststep.torch._state.classify import items_of
 from laststep.torch._state.deepspeed import engine as deepspeed
 from laststep.torch._state.generators import GlobalGenerators
@@ -277,6 +278,10 @@ class State(Adapter):
             failed.set_exception(error)
             return failed
 
+    def boundary_copier(self) -> StateCopier:
+        """Returns what copies the State after each step, for a rescue. The job calls this."""
+        return StateCopier(self)
+
     def plan_load(self, rank: int, writers: int, fetch: Fetch) -> bool:
         """Has the sidecar fetch only the files that this rank will load. The job calls this."""
         return load_plan.plan(self._items.all, self._topology.layout, rank, writers, fetch)
@@ -401,26 +406,44 @@ class State(Adapter):
 
         With `keep_frozen`, the `leaving` ranks still write their usual share of frozen weights.
         """
+        tensors = self._collector(rank, world_size, leaving, keep_frozen)
+        return self._index(tensors), tensors.share()
+
+    def _collector(
+        self,
+        rank: int,
+        world_size: int,
+        leaving: frozenset[int] = frozenset(),
+        keep_frozen: bool = False,
+    ) -> Collector:
+        """Returns an empty collector for this rank's tensors."""
         snapshot.release_tensors()
-        run, scopes = self._run_changes(), self._ddp.scopes(world_size)
         watched = self._finite.by_address(self._items.parameters().values(), self.optimizers())
-        collector = Collector(rank, world_size, watched, leaving, keep_frozen)
-        items, tensors = self._items.encode(collector, scopes)
-        generators, at_join, saw_loop = self._generators.describe()
-        side_loaders = self._side_loaders.describe() if self._side_loaders else {}
-        index = {
+        return Collector(rank, world_size, watched, leaving, keep_frozen)
+
+    def _index(self, tensors: Collector) -> dict[str, Any]:
+        """Returns the content of this rank's `state.json`, and adds its tensors to `tensors`."""
+        run, scopes = self._run_changes(), self._ddp.scopes(tensors.world_size)
+        return {
             "format": FORMAT,
             "version": VERSION,
-            "world_size": world_size,
+            "world_size": tensors.world_size,
             "layout": resize.describe(self._topology.layout),
-            "items": items,
+            "items": self._items.encode(tensors, scopes)[0],
             "run": run.save(tensors, scopes),
-            "random": encode(generators, "$random", tensors),
-            "random_at_join": encode(at_join, "$random_at_join", tensors),
-            "saw_loop": saw_loop,
-            "side_loaders": encode(side_loaders, "$side_loaders", tensors),
+            **self._index_of_process(tensors),
             "shards": tensors.shard_index(),
             "resizable": tensors.resizable,
             "not_finite_at_start": self._finite.describe(),
         }
-        return index, tensors.share()
+
+    def _index_of_process(self, tensors: Collector) -> dict[str, Any]:
+        """Returns the entries of `state.json` for the generators and loaders that are no items."""
+        generators, at_join, saw_loop = self._generators.describe()
+        side_loaders = self._side_loaders.describe() if self._side_loaders else {}
+        return {
+            "random": encode(generators, "$random", tensors),
+            "random_at_join": encode(at_join, "$random_at_join", tensors),
+            "saw_loop": saw_loop,
+            "side_loaders": encode(side_loaders, "$side_loaders", tensors),
+        }

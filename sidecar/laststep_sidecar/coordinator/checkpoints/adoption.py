@@ -70,7 +70,8 @@ def continues(
     if origin.sequence_of(candidate.save) <= newest.sequence:
         return False
     lineage = origin.lineage(candidate.save)
-    return newest.name in (origin.parent, frequent_name(origin.token, newest.step)) or any(
+    frequent = (frequent_name(origin.token, newest.step, rescued=each) for each in (False, True))
+    return newest.name in (origin.parent, *frequent) or any(
         each.made(newest.name, newest.sequence, newest.step) for each in lineage
     )
 

@@ -139,16 +139,22 @@ class LocalTier:
             return False
         return done_files.SUPERSEDED not in await uncommitted.done_names(self._repository, name)
 
-    async def finished(self, name: str, ranks_per_worker: int) -> tuple[range, list[Done]] | None:
-        """Returns the pod's ranks and their done files, if all have finished writing a save."""
+    async def finished(self, name: str, ranks_per_worker: int) -> dict[range, list[Done]]:
+        """Returns the done files of each worker whose ranks' files of a save are all here.
+
+        That is this pod's own worker, and after a rescue also those that it has stood in for.
+        """
+        by_worker: dict[range, list[str]] = {}
+        found = {}
         with contextlib.suppress(OSError, ValueError):  # the trainer has written these
-            if files := done_files.finished(await uncommitted.done_names(self._repository, name)):
-                first = int(files[0].partition("-")[0]) // ranks_per_worker * ranks_per_worker
-                ranks = range(first, first + ranks_per_worker)
+            for file in done_files.finished(await uncommitted.done_names(self._repository, name)):
+                first = int(file.partition("-")[0]) // ranks_per_worker * ranks_per_worker
+                by_worker.setdefault(range(first, first + ranks_per_worker), []).append(file)
+            for ranks, files in by_worker.items():
                 if done_files.status_of(files, ranks) in done_files.WHOLE:
                     read = (uncommitted.read_done(self._repository, name, file) for file in files)
-                    return ranks, await self._gather(read)
-        return None
+                    found[ranks] = await self._gather(read)
+        return found
 
     async def seal(self, draft: Shard) -> Shard:
         """Makes a shard of the files that the ranks wrote for a save, and returns its description.
@@ -164,7 +170,10 @@ class LocalTier:
 
         try:
             await self.files.require_storable(name)
-            files = _with_declared(await self._repository.contents(name), draft.result.files)
+            sizes, declared = await self._repository.contents(name), draft.result.files
+            if draft.result.save.rescued:  # the folder may hold another worker's files too
+                sizes = {file.name: sizes[file.name] for file in declared if file.name in sizes}
+            files = _with_declared(sizes, declared)
             await self.files.make_folder(folder)
             result = replace(draft.result, files=tuple(await self._gather(map(add, files))))
         except (OSError, Damage) as error:

@@ -12,6 +12,7 @@ from laststep_sidecar.stopwatch import Stopwatch
 from laststep_sidecar.storage import origin
 from laststep_sidecar.storage.shards import Shard, ShardKey
 from laststep_sidecar.storage.tiers.local import LocalTier
+from laststep_sidecar.storage.uncommitted import Done
 from laststep_sidecar.worker import validation
 from laststep_sidecar.worker.copies import placement
 from laststep_sidecar.worker.copies.standing import Standing
@@ -92,28 +93,26 @@ class Keeper:
                     worker.holdings.add(shard, tier)
         for tier in context.tiers.local:
             for name in sorted(await tier.saves()):
-                with contextlib.suppress(ValueError, results.Conflict, OSError):
-                    draft = await self._unreported(tier, name, attempt)
-                    if (
-                        draft
-                        and (includes_latest or draft.token != attempt.token)
-                        and draft.key not in worker.holdings.shards
-                        and worker.duties(attempt).standing(draft) is not Standing.OBSOLETE
-                    ):
-                        await self._seal(draft)
+                for ranks, parts in (await tier.finished(name, attempt.ranks_per_worker)).items():
+                    with contextlib.suppress(ValueError, results.Conflict, OSError):
+                        draft = self._unreported(ShardKey.of(name, ranks), parts)
+                        if (
+                            draft
+                            and (includes_latest or draft.token != attempt.token)
+                            and draft.key not in worker.holdings.shards
+                            and worker.duties(attempt).standing(draft) is not Standing.OBSOLETE
+                        ):
+                            await self._seal(draft)
 
-    async def _unreported(self, tier: LocalTier, name: str, attempt: Attempt) -> Shard | None:
-        """Drafts a shard from the ranks' done files, if they all finished writing a save here."""
-        if (finished := await tier.finished(name, attempt.ranks_per_worker)) is None:
-            return None
-        ranks, parts = finished
+    def _unreported(self, key: ShardKey, parts: list[Done]) -> Shard | None:
+        """Drafts a shard from the done files of its ranks, if they are of the named save."""
         for part in parts:
             validation.check_result(part.result)
         made_by, result = origin.parse(parts[0].origin), results.merge([p.result for p in parts])
-        if result is None or checkpoint_name(made_by.token, result.save) != name:
+        if result is None or checkpoint_name(made_by.token, result.save) != key.name:
             return None
         return Shard(
-            key=ShardKey.of(name, ranks),
+            key=key,
             world_size=made_by.world_size,
             token=made_by.token,
             attempt=made_by.attempt,

@@ -30,6 +30,7 @@ from laststep_store.schema.records.by_operator import (
     Peers,
     Policy,
     Request,
+    Rescue,
     Rollback,
     in_object_storage,
 )
@@ -73,6 +74,7 @@ __all__ = [
     "Protected",
     "Report",
     "Request",
+    "Rescue",
     "Rollback",
     "Rounds",
     "SaveMetrics",

@@ -11,6 +11,7 @@ from laststep_common.protocol.messages import (
     Launch,
     PeerCopies,
 )
+from laststep_common.protocol.rescue import RescueMode, RescueStage
 
 
 @dataclass(frozen=True)
@@ -76,11 +77,30 @@ class Policy:
     peer_copies: PeerCopies = "never"
     frequent_budget: float = 0.0
     """The share of the training time that frequent saves may cost. With 0 there are none."""
+    rescue: RescueMode = "never"
     load_may_have_failed: bool = False
     """Whether a rank of the last attempt failed before any new step.
 
     An edit of the script can change its mesh and not the spec, so that it lacks files in `load`.
     """
+
+
+@dataclass(frozen=True)
+class Rescue:
+    """The operator's order that an attempt's surviving ranks save its last finished step."""
+
+    stage: RescueStage
+    since: float
+    """When the stage began, in seconds since the epoch."""
+    step: int | None = None
+    """The step that is being written or, once the rescue is over, that has been."""
+    stand_ins: tuple[tuple[int, int], ...] = ()
+    """The node rank of each member that cannot write its share, and of the one that writes it."""
+
+    def shares_of(self, node_rank: int) -> tuple[int, ...]:
+        """Returns the node ranks of the members whose shares the given member writes."""
+        own = () if any(lost == node_rank for lost, _ in self.stand_ins) else (node_rank,)
+        return *own, *(lost for lost, writer in self.stand_ins if writer == node_rank)
 
 
 @dataclass(frozen=True)
@@ -123,6 +143,8 @@ class Attempt:
     """The code with which the launchers exit. It is set once the whole job is over."""
     workers: tuple[int, ...] = ()
     """The members' worker numbers by node rank, or empty if they equal the node ranks."""
+    rescue: Rescue | None = None
+    """The rescue that has begun after a fault, if any. The attempt then never trains on."""
 
     def worker_at(self, node_rank: int) -> int:
         """Returns the worker number of the member with the given node rank."""

@@ -16,6 +16,7 @@ from laststep_common.protocol.messages import (
     Stop,
     Vote,
 )
+from laststep_common.protocol.rescue import RescueStatus
 from laststep_store.schema.records.by_coordinator import (
     VerifyRequest,
 )
@@ -169,6 +170,8 @@ class Report:
     """Why this worker's saves get no copy in another pod, as a phrase for the job's status."""
     frequent: FrequentReport | None = None
     """The state of the worker's frequent saves, or None if it can make none."""
+    rescue: RescueStatus | None = None
+    """What the worker's ranks can do in a rescue, or None if their state allows none."""
     stall: StallReport = StallReport()
     has_flight_recorder: bool = False
     """Whether all of the worker's ranks can tell which collective they wait in."""
