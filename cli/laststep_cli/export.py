@@ -1,8 +1,9 @@
-"""Implements `laststep export`, which writes a checkpoint's model as one safetensors file."""
+"""Implements `laststep export`, which writes a checkpoint's model as safetensors or for DCP."""
 
 from __future__ import annotations
 
 import asyncio
+import importlib.util
 import os
 import tempfile
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from typing import Any
 
 from laststep_cli.locations import reading, resolve
 from laststep_cli.terminal import CommandError, plain
+from laststep_common.formats.dcp_files import CONTENTS, StoredChunks
 from laststep_common.formats.files import is_from_trainer
 from laststep_common.formats.tensor_files import (
     DTYPES,
@@ -30,18 +32,24 @@ from laststep_sidecar.storage.tiers.stored import download
 _BLOCK_BYTES = 32 << 20
 
 
-def export(location: str, destination: Path, item: str) -> None:
+def export(location: str, destination: Path, item: str, as_dcp: bool = False) -> None:
     """Verifies a checkpoint, and writes the weights of its model `item` to `destination`.
 
-    `location` is one checkpoint, or a job's checkpoint path to take the newest.
+    `location` is one checkpoint, or a job's checkpoint path to take the newest. With `as_dcp`,
+    `destination` is a folder for PyTorch Distributed Checkpoint (DCP), and not a safetensors file.
     """
+    if as_dcp and not importlib.util.find_spec("torch"):
+        raise CommandError("--dcp needs PyTorch: install it beside laststep")
     root, name = split_location(resolve(location))
     with reading(root):
         _require_new(destination)
         with _folder_beside(destination) as staging:
             directory, step = asyncio.run(_verified(root, name, staging))
             try:
-                export_model(directory, destination, item)
+                if as_dcp:
+                    item = export_dcp(directory, destination, item)
+                else:
+                    export_model(directory, destination, item)
             except ValueError as error:
                 # A bucket's checkpoint was read from a copy, which the user knows nothing of.
                 url = f"{root}/{directory.name}"
@@ -83,6 +91,73 @@ def export_model(directory: Path, destination: Path, item: str = "model") -> Non
     model is. Raises `ValueError` if the checkpoint does not hold that model, and `OSError` if the
     file cannot be made.
     """
+    stored, tensors = _model(directory, item)
+    _require_new(destination)
+    with _folder_beside(destination) as folder:
+        _write(stored, tensors, partial := Path(folder, destination.name))
+        partial.replace(destination)
+
+
+def export_dcp(directory: Path, destination: Path, item: str = "model") -> str:
+    """Writes a new folder that plain `dcp.load` reads, and returns a phrase for what it holds.
+
+    That is the whole state dict if `laststep.dcp` has saved the checkpoint, and otherwise the state
+    dict of the model `item`, under that key.
+    """
+    from laststep_cli import dcp_folder  # which imports torch
+
+    stored: Stored
+    if (directory / CONTENTS).exists():
+        stored = chunks = StoredChunks(directory)
+        paths, item = chunks.contents.paths or {}, "the state dict"
+        values = {
+            key: dcp_folder.Value(paths.get(key, [key]), _value(chunks, key))
+            for key in chunks.contents.entries
+        }
+    else:
+        stored, tensors = _model(directory, item)
+        values = {
+            f"{item}.{key}": dcp_folder.Value([item, key], each) for key, each in tensors.items()
+        }
+    _require_new(destination)
+    with _folder_beside(destination) as folder:
+        dcp_folder.write(stored, values, partial := Path(folder, destination.name))
+        partial.replace(destination)
+    return item
+
+
+def _value(stored: StoredChunks, key: str) -> dict[str, Any] | bytes:
+    """Returns the reference to a tensor of `laststep.dcp`, or any other value's bytes."""
+    entry = stored.contents.entries[key]
+    if entry.shape is None:
+        return stored.read_bytes(key, next(iter(entry.chunks)))
+    if entry.code is None:
+        raise ValueError(
+            f"{key} is no plain array of numbers, and cannot be exported: load the checkpoint with "
+            "laststep.dcp.StorageReader"
+        )
+    return stored.reference(key)
+
+
+def _model_of_dcp(stored: StoredChunks, item: str) -> dict[str, Any]:
+    """Returns the tensors whose keys begin with `item`, or with no `item` those at the top."""
+    paths, prefix = stored.contents.paths or {}, item and f"{item}."
+    keys = [key for key, each in stored.contents.entries.items() if each.shape is not None]
+    inside = [k for k in keys if k.startswith(prefix) and (item or len(paths.get(k, [k])) == 1)]
+    if not inside:
+        parents = sorted({".".join(map(str, paths.get(key, [key])[:-1][:2])) for key in keys})
+        raise ValueError(
+            f"{stored.directory} holds no tensors under {item!r}. Give --item the keys that lead "
+            f"to the model, joined by dots, such as {', '.join(map(repr, parents[:5]))}"
+        )
+    return {key.removeprefix(prefix): _value(stored, key) for key in inside}
+
+
+def _model(directory: Path, item: str) -> tuple[Stored, dict[str, Any]]:
+    """Returns a checkpoint's files, and the reference to each tensor of its model `item`."""
+    if (directory / CONTENTS).exists():
+        chunks = StoredChunks(directory)
+        return chunks, _model_of_dcp(chunks, item)
     stored = Stored(directory)
     tensors = _tensors(stored, item)
     for rank in range(1, stored.world_size):
@@ -91,10 +166,7 @@ def export_model(directory: Path, destination: Path, item: str = "model") -> Non
                 f"ranks 0 and {rank} hold different parts of {item!r}, as pipeline stages do, "
                 "so there is no one model to export"
             )
-    _require_new(destination)
-    with _folder_beside(destination) as folder:
-        _write(stored, tensors, partial := Path(folder, destination.name))
-        partial.replace(destination)
+    return stored, tensors
 
 
 def _tensors(stored: Stored, item: str) -> dict[str, Any]:

@@ -371,16 +371,22 @@ def export(
             help="A checkpoint's folder, or the job's checkpoint.path to take the newest.",
         ),
     ],
-    file: Annotated[Path, typer.Argument(metavar="FILE", help="The .safetensors file to write.")],
+    file: Annotated[Path, typer.Argument(metavar="FILE", help="The file or folder to write.")],
     item: Annotated[
         str, typer.Option(help="The name under which laststep.torch.State holds the model.")
     ] = "model",
+    dcp: Annotated[
+        bool,
+        typer.Option(
+            "--dcp", help="Write a folder for torch.distributed.checkpoint. This needs PyTorch."
+        ),
+    ] = False,
 ) -> None:
-    """Export a checkpoint's model as one safetensors file."""
+    """Export a checkpoint's model as one safetensors file, or as a DCP folder."""
     from laststep_cli import export as exporting
 
     with _exit_on_error():
-        exporting.export(path, file, item)
+        exporting.export(path, file, item, dcp)
 
 
 def complete_for_kubectl() -> None:
