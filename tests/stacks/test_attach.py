@@ -1,5 +1,6 @@
 """Commands that know nothing of laststep end as they do without it, given `spec.attach`."""
 
+import hashlib
 import json
 import os
 import re
@@ -7,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import yaml
 
 from tests.frameworks.examples import LASTSTEP, ROOT, manifest_of, run_example
@@ -82,26 +84,43 @@ def test_lightning_cli_passes_a_drill(tmp_path):
     assert (verdict["same"], verdict["steps"], bool(verdict["resumed_at"])) == (True, 8, True)
 
 
-def test_trl_sft_ends_bit_for_bit(tmp_path):
-    variables = variables_of("trl", HF_HOME=str(tmp_path / "cache"), HF_HUB_OFFLINE="1")
-    subprocess.run([sys.executable, "-c", TINY_MODEL, tmp_path / "model"], check=True)
-    arguments = ["--model_name_or_path", tmp_path / "model", "--output_dir"]
-    [port] = free_ports(1)
-    without_laststep(TRL, [*arguments, tmp_path / "plain", "--master_port", port], variables)
+class Sft:
+    """Runs the `trl sft` example on a tiny model. `plain` has its weights without laststep."""
 
-    run = run_example(
-        TRL,
-        tmp_path,
-        args=[*arguments, tmp_path / "output"],
-        env=variables,
-        preempt_at=[2, 6],
-        kill_at=[9],
-    )
+    def __init__(self, folder):
+        self.variables = variables_of("trl", HF_HOME=str(folder / "cache"), HF_HUB_OFFLINE="1")
+        subprocess.run([sys.executable, "-c", TINY_MODEL, folder / "model"], check=True)
+        self.arguments = ["--model_name_or_path", folder / "model", "--output_dir"]
+        [port] = free_ports(1)
+        arguments = [*self.arguments, folder / "plain", "--master_port", port]
+        without_laststep(TRL, arguments, self.variables)
+        self.plain = weights_in(folder / "plain")
+        assert self.plain != weights_in(folder / "model")
+
+    def run(self, folder, **options):
+        arguments = [*self.arguments, folder / "output"]
+        return run_example(TRL, folder, args=arguments, env=self.variables, **options)
+
+
+def weights_in(folder):
+    return hashlib.sha256((folder / "model.safetensors").read_bytes()).hexdigest()
+
+
+@pytest.fixture(scope="module")
+def sft(tmp_path_factory):
+    return Sft(tmp_path_factory.mktemp("sft"))
+
+
+def test_trl_sft_ends_bit_for_bit(sft, tmp_path):
+    run = sft.run(tmp_path, preempt_at=[2, 6], kill_at=[9])
 
     assert (run.counts, run.step, run.summary["differences"]) == ((4, 3, 0), 12, [])
-    untrained, plain, ours = (
-        (tmp_path / folder / "model.safetensors").read_bytes()
-        for folder in ("model", "plain", "output")
-    )
-    assert untrained != plain
-    assert ours == plain
+    assert weights_in(tmp_path / "output") == sft.plain
+
+
+def test_trl_without_torchrun_is_one_rank_in_each_pod(sft, tmp_path):
+    command = ["trl", "sft", "--config", "examples/attach/sft.yml"]
+    run = sft.run(tmp_path, command=command, spec={"workers": 2, "ranksPerWorker": 1})
+
+    assert run.counts == (1, 0, 0)
+    assert weights_in(tmp_path / "output") == sft.plain

@@ -20,6 +20,7 @@ from typing import Any
 _LAUNCH_HOOKS = {
     "torch.distributed.launcher.api": "launcher.torchrun:adapt",
     "deepspeed": "launcher.deepspeed_launcher:adapt",
+    "trl.cli": "launcher.trl_command:adapt",
 }
 _ATTACH_HOOKS = {
     "laststep": "_attach.process:watch_for_join",
