@@ -29,6 +29,11 @@ class RankJob(SavingJob):
         self.rank, self.world_size = rank_and_world_size()
         self.failures, self._has_stepped = [], False
 
+    def join(self, state, step=0):
+        if self.world_size > 1:
+            torch.distributed.barrier()
+        return super().join(state, step)
+
     def advance(self):
         if not self._has_stepped:
             self._state.check_first_step()
@@ -148,7 +153,9 @@ def _environment():
 
 
 def weights(trainer):
-    state = trainer.lightning_module.state_dict()
+    module = trainer.lightning_module
+    is_fsdp1 = isinstance(trainer.strategy, lightning.pytorch.strategies.FSDPStrategy)
+    state = dict(module.named_parameters()) if is_fsdp1 else module.state_dict()
     return {name: getattr(t, "_local_tensor", t).tolist() for name, t in state.items()}
 
 

@@ -10,6 +10,7 @@ import torch
 from lightning.pytorch.callbacks import BackboneFinetuning
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy, model_parallel
+from safetensors.torch import load_file
 from torch import distributed, nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
@@ -18,6 +19,8 @@ from torch.utils.data import DataLoader, WeightedRandomSampler
 from laststep import UsageError
 from laststep.torch import Loader
 from laststep.torch._parallel.ranks import rank_and_world_size
+from laststep_cli.export import export_model
+from tests.frameworks.cpu_fsdp import CpuFSDPStrategy
 from tests.frameworks.lightning_fits import Fits, Net, checkpoint_in, numbers, samples, weights
 from tests.frameworks.test_lightning_state import Counts, Unfreezes
 from tests.pytorch.ranks import run_ranks
@@ -120,8 +123,11 @@ def fail_to_save(folder):
     unwritten = fits.in_job(lambda: {"strategy": strategy, "max_epochs": 1}, tolerant=True)
     with contextlib.ExitStack() as stack:
         if distributed.get_rank() == 1:
-            writer = "torch.distributed.checkpoint.filesystem._write_files_from_queue"
-            stack.enter_context(mock.patch(writer, FullDisk().save_checkpoint))
+            for writer in (
+                "torch.distributed.checkpoint.filesystem._write_files_from_queue",
+                "laststep.torch._checkpoint.writer.write_share",
+            ):
+                stack.enter_context(mock.patch(writer, FullDisk().save_checkpoint))
         shards = fits.in_job(lambda: sharded(2, 1, numbers()) | {"max_epochs": 1}, tolerant=True)
     return [
         (each.global_step, sum("No space left" in str(failure) for failure in each.failures))
@@ -130,10 +136,12 @@ def fail_to_save(folder):
 
 
 def resume_from_a_folder_for_each_rank(folder):
-    """Saves and resumes shards as ranks do whose pods have the checkpoint in different places."""
+    """Saves and resumes Lightning's own shards, with the checkpoint in a place for each pod."""
     rank, script = distributed.get_rank(), lambda: sharded(2, 1, numbers(12))
     fits = Fits(folder / f"pod-{rank}")
-    calm = fits.in_job(script)
+    # As beside a rank of an earlier release, which is not counted.
+    with mock.patch("laststep.lightning._sharded_fit._count_ranks", return_value=1):
+        calm = fits.in_job(script)
     written = calm.saves[1].directory
     assert [path.name for path in written.rglob("*.distcp")] == [f"__{rank}_0.distcp"]
     distributed.barrier()
@@ -147,7 +155,40 @@ def resume_from_a_folder_for_each_rank(folder):
     assert load.call_args.kwargs["path"].parent == gathered
 
 
+class Exports(Net):
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["keys"] = list(checkpoint["state_dict"])
+
+
+def fsdp1(model=None, **options):
+    strategy = CpuFSDPStrategy(auto_wrap_policy={nn.Linear}, **options)
+    return {"model": model or Net(), "strategy": strategy, "train": numbers(12)}
+
+
+def write_own_shards(folder):
+    fits = Fits(folder)
+    fits.assert_exact(fsdp1, slice(1, None, 2))
+    fits.assert_exact(lambda: fsdp1(Normalized(), sharding_strategy="SHARD_GRAD_OP"), slice(2, 3))
+    longer = fits.in_job(lambda: fsdp1() | {"max_epochs": 3}, fits.in_job(fsdp1).saves[-1])
+    assert weights(longer) == weights(fits.plain(lambda: fsdp1() | {"max_epochs": 3}))
+
+    saved = fits.in_job(lambda: fsdp1(Exports())).saves[0].directory
+    distributed.barrier()
+    assert [path.name for path in (saved / "lightning.ckpt").iterdir()] == ["meta.pt"]
+    rest = torch.load(saved / "lightning.ckpt/meta.pt", weights_only=False)
+    assert (sorted(rest["keys"]), "state_dict" in rest) == (sorted(Net().state_dict()), False)
+
+    job = fits.in_job(lambda: sharded(2, 1, numbers(12)))
+    distributed.barrier()
+    assert not list(job.saves[-2].directory.rglob("*.distcp"))
+    assert len(list(job.saves[-1].directory.rglob("*.distcp"))) == 2
+    export_model(job.saves[-2].directory, exported := folder / f"{distributed.get_rank()}.out")
+    whole = {name: each.full_tensor() for name, each in job.lightning_module.state_dict().items()}
+    torch.testing.assert_close(load_file(exported), whole, rtol=0, atol=0)
+
+
 def both(folder):
+    write_own_shards(folder / "own")
     resume_from_a_folder_for_each_rank(folder / "apart")
     seen = resume_exactly(folder / "exact")
     distributed.barrier()
@@ -167,5 +208,6 @@ def test_replicas_and_shards_resume_exactly_and_tensor_parallel_peers_share_batc
 
 
 def test_ranks_train_on_in_step_after_a_write_that_failed(two_ranks):
-    # Two steps and three saves. Only rank 0 writes for DDP, and all hear of a failed shard.
-    assert [outcome for _, outcome in two_ranks] == [[(2, 3), (2, 3)], [(2, 0), (2, 3)]]
+    # Two steps and three saves. Only rank 0 writes for DDP. All hear of a failed shard only in the
+    # last save, which Lightning writes.
+    assert [outcome for _, outcome in two_ranks] == [[(2, 3), (2, 1)], [(2, 0), (2, 3)]]

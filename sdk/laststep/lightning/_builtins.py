@@ -12,13 +12,12 @@ from laststep._adapters import trainers
 
 def builtin_callbacks(trainer: Any, name: str) -> list[Any]:
     """Returns the Trainer's callbacks that are instances of Lightning's class called `name`."""
-    return [
-        callback
-        for callback in trainer.callbacks
-        if any(
-            kind.__name__ == name and defined_by_lightning(kind) for kind in type(callback).__mro__
-        )
-    ]
+    return [callback for callback in trainer.callbacks if is_builtin(callback, name)]
+
+
+def is_builtin(value: Any, name: str) -> bool:
+    """Returns whether `value` is an instance of Lightning's class called `name`."""
+    return any(kind.__name__ == name and defined_by_lightning(kind) for kind in type(value).__mro__)
 
 
 def defined_by_lightning(definition: Any) -> bool:

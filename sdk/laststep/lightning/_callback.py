@@ -16,6 +16,7 @@ _standalone = "pytorch_lightning" in sys.modules and "lightning.pytorch" not in 
 _lightning = packages.require("pytorch_lightning" if _standalone else "lightning.pytorch")
 
 from laststep.lightning._fit import Fit  # noqa: E402 - a missing package is named first
+from laststep.lightning._sharded_fit import ShardedFit  # noqa: E402
 
 
 class Callback(_lightning.Callback):  # type: ignore[misc,name-defined]
@@ -27,7 +28,8 @@ class Callback(_lightning.Callback):  # type: ignore[misc,name-defined]
     `ckpt_path` of `fit()` says only where a job begins while it has no checkpoint of its own.
 
     The Trainer's `num_nodes` must equal `spec.workers`, and its `devices` must equal
-    `spec.ranksPerWorker`. The strategy must be a single device, DDP or `ModelParallelStrategy`.
+    `spec.ranksPerWorker`. The strategy must be a single device, DDP, `FSDPStrategy` or
+    `ModelParallelStrategy`.
 
     Raises:
         UsageError: `fit()` raises it for a Trainer that could not be resumed exactly: one with two
@@ -102,7 +104,8 @@ class Callback(_lightning.Callback):  # type: ignore[misc,name-defined]
         if trainers.in_job():
             _require_resumable(trainer)
         self._has_fitted = True
-        self._fit = Fit(trainer)
+        is_sharded = isinstance(trainer.strategy, _sharding_strategies())
+        self._fit = (ShardedFit if is_sharded else Fit)(trainer)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """Undoes laststep's patches of the Trainer. Lightning calls this when a stage ends."""
@@ -113,6 +116,10 @@ class Callback(_lightning.Callback):  # type: ignore[misc,name-defined]
         """Undoes laststep's patches of the Trainer. Lightning calls this when a stage raises."""
         if self._fit is not None:
             self._fit.close()
+
+
+def _sharding_strategies() -> tuple[type, ...]:
+    return _lightning.strategies.FSDPStrategy, _lightning.strategies.ModelParallelStrategy
 
 
 def _require_resumable(trainer: Any) -> None:
@@ -126,11 +133,11 @@ def _require_resumable(trainer: Any) -> None:
     )
     strategy = trainer.strategy
     if isinstance(strategy, others) or not isinstance(
-        strategy, (*resumable, strategies.ModelParallelStrategy)
+        strategy, (*resumable, *_sharding_strategies())
     ):
         raise UsageError(
-            f"laststep cannot resume a {type(strategy).__name__} exactly: use strategy='ddp', or "
-            "ModelParallelStrategy with fully_shard (FSDP2) in configure_model"
+            f"laststep cannot resume a {type(strategy).__name__} exactly: use strategy='ddp' or "
+            "'fsdp', or ModelParallelStrategy with fully_shard (FSDP2) in configure_model"
         )
     if any(isinstance(each, _lightning.callbacks.ModelPruning) for each in trainer.callbacks):
         raise UsageError(

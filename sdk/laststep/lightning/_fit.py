@@ -142,17 +142,25 @@ class Fit(Adapter):
         if self._mid_epoch is None:
             raise UsageError("a Trainer is saved only between steps: remove job.save()")
         random = _random.capture()
-        failure = _writing.write(self._trainer, checkpoint)
+        failure = self._write_model(checkpoint)
         _random.restore(random)  # the script's hooks for saving may have drawn
         try:
             if failure is None:
-                self._finite.mark(checkpoint, self._parameters(), self.optimizers())
-                return self._model.attributes.save(checkpoint, self._describe(checkpoint, random))
+                return self._write_rest(checkpoint, random)
         except Exception as error:
             failure = error
         failed: Future[None] = Future()
         failed.set_exception(failure)
         return failed
+
+    def _write_model(self, checkpoint: Checkpoint) -> Exception | None:
+        """Writes Lightning's checkpoint file, and returns the error if only the writing failed."""
+        return _writing.write(self._trainer, checkpoint)
+
+    def _write_rest(self, checkpoint: Checkpoint, random: dict[str, Any]) -> Future[None]:
+        """Starts to write this rank's own folder. `random` has the global generators' states."""
+        self._finite.mark(checkpoint, self._parameters(), self.optimizers())
+        return self._model.attributes.save(checkpoint, self._describe(checkpoint, random))
 
     def _describe(self, checkpoint: Checkpoint, random: dict[str, Any]) -> dict[str, Any]:
         """Returns the state that a resume needs and Lightning's checkpoint file lacks.
@@ -457,7 +465,7 @@ def _step_of(path: Any, weights_only: bool | None) -> int:
     """Returns the step of the `ckpt_path` that a job begins from, or 0 if there is none."""
     if not (path and trainers.in_job()):
         return 0
-    file = Path(path, "meta.pt") if Path(path).is_dir() else Path(path)
+    file = Path(path, _writing.META_FILE) if Path(path).is_dir() else Path(path)
     if not file.is_file():
         return 0
     return int(torch.load(file, "cpu", weights_only=weights_only, mmap=True)["global_step"])

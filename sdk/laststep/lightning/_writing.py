@@ -13,7 +13,12 @@ from laststep._adapters import trainers
 from laststep.checkpoint import Checkpoint
 from laststep.lightning._builtins import defined_by_lightning
 from laststep.torch._trainers.framework_files import save_only_data
+from laststep.torch._trainers.sharded_state import Weights
 from laststep_common.formats.files import LIGHTNING_FILE
+
+META_FILE = "meta.pt"
+"""The file in a sharded checkpoint's folder that holds all but the weights and optimizers."""
+_SHARDED_KEYS = ("state_dict", "optimizer_states")
 
 
 def has_own_files(trainer: Any) -> bool:
@@ -92,3 +97,31 @@ def write(trainer: Any, checkpoint: Checkpoint) -> Exception | None:
         # `AsyncCheckpointIO` returns early. This joins its thread, and it starts another.
         hold_failure(writer.teardown)
     return failures[0] if failures else None
+
+
+def write_all_but_shards(trainer: Any, checkpoint: Checkpoint) -> Exception | None:
+    """Has rank 0 write what Lightning saves beside the weights and optimizers.
+
+    All ranks must call it, since the script's hooks may use collectives. It treats errors as
+    `write` does.
+    """
+    strategy, has_hook = trainer.strategy, own_hook(trainer) is not None
+    with trainers.Patches() as patches:
+        # A hook that looks at the weights or optimizers finds this rank's shards.
+        weights = Weights(trainer.lightning_module).entries if has_hook else dict
+        patches.set(strategy, "lightning_module_state_dict", weights)
+        patches.set(strategy, "optimizer_state", lambda each: each.state_dict() if has_hook else {})
+        # A profiler keeps the duration of every call.
+        patches.set(trainer.profiler, "profile", contextlib.nullcontext)
+        for config in trainer.lr_scheduler_configs:
+            save_only_data(config.scheduler, patches)
+        saved = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+    if checkpoint.rank:
+        return None
+    rest = {key: each for key, each in saved.items() if key not in _SHARDED_KEYS}
+    try:
+        (folder := checkpoint.directory / LIGHTNING_FILE).mkdir(exist_ok=True)
+        torch.save(rest, folder / META_FILE)
+    except Exception as failure:
+        return failure
+    return None

@@ -15,12 +15,14 @@ from typing import Any
 
 from laststep._resume_check import findings
 from laststep.checkpoint import Checkpoint
+from laststep.errors import UsageError
 from laststep.lightning._builtins import builtin_callbacks, defined_by_lightning
 from laststep.lightning._model.extra_modules import ExtraModules
 from laststep.torch import State
 from laststep.torch._changes.edits import is_typed_by_user
 from laststep.torch._state.items import AttributesOf
 from laststep.torch._trainers.made_objects import MadeObjects
+from laststep.torch._trainers.sharded_state import ShardedState
 
 _LIGHTNING_ATTRIBUTES = frozenset(
     {
@@ -31,6 +33,8 @@ _LIGHTNING_ATTRIBUTES = frozenset(
     }
 )
 _RESTORED_BY_THEMSELVES = ("ProgressBar", "Timer", "StochasticWeightAveraging")
+WITH_SHARDS = "with shards"
+"""The key that says whether the ranks' own folders hold the weights and optimizers."""
 Scalars = dict[tuple[str, str], Any]
 """The values of number and string attributes, by their object's name and their own name."""
 
@@ -40,9 +44,11 @@ def state_of(trainer: Any, **items: Any) -> State:
 
     If the Trainer's strategy has a device mesh, the State is told its data-parallel dimension.
     """
-    if (ranks := data_parallel(trainer)) is not None:
-        items["data_parallel"] = ranks
-    return State(**items)
+    return State(**items, **_topology(trainer))
+
+
+def _topology(trainer: Any) -> dict[str, Any]:
+    return {} if (ranks := data_parallel(trainer)) is None else {"data_parallel": ranks}
 
 
 def data_parallel(trainer: Any) -> Any:
@@ -70,6 +76,10 @@ class Attributes:
             item.on_join(name, others)
         self._as_built = self._before_start_up = self._scalars()
         self._from_start_up: Scalars = {}
+        self.saves_shards = False
+        """Whether a sharded module's weights and optimizers can be saved with the attributes."""
+        self.with_shards: State | None = None
+        """The `State` that does so, once `on_train_start` has run."""
 
     def before_start_up(self) -> None:
         """Records the scalar attributes after Lightning's own load, and before `on_fit_start`."""
@@ -93,6 +103,15 @@ class Attributes:
         items = self._items | {name: AttributesOf(each) for name, each in hook_states.items()}
         self._state = state_of(self._trainer, progress=self._progress, **items)
         self._state.on_join()
+        if self.saves_shards:
+            trainer, items = self._trainer, items | _topology(self._trainer)
+            self.with_shards = ShardedState(
+                trainer.lightning_module,
+                lambda: trainer.optimizers,
+                progress=self._progress,
+                **items,
+            )
+            self.with_shards.on_join()
         self._extras.after_start_up()
         self.made = MadeObjects(self._objects, self._shared, _LIGHTNING_ATTRIBUTES)
         self._from_start_up = dict(self._scalars().items() - self._before_start_up.items())
@@ -111,13 +130,15 @@ class Attributes:
 
         These are attributes that did not exist yet when the checkpoint was loaded.
         """
-        self._state.check_first_step()
+        (self.with_shards or self._state).check_first_step()
 
-    def save(self, checkpoint: Checkpoint, progress: Mapping[str, Any]) -> Future[None]:
+    def save(
+        self, checkpoint: Checkpoint, progress: Mapping[str, Any], with_shards: bool = False
+    ) -> Future[None]:
         """Starts writing this rank's attributes into the checkpoint, and returns a `Future`.
 
         `progress` is the rest of this rank's state, such as its position in the data. It is written
-        with them.
+        with them. So are this rank's shards of the weights and optimizers, if `with_shards`.
         """
         now = self._scalars()
         scalars = {
@@ -128,10 +149,22 @@ class Attributes:
         modules = self._extras.describe()
         self._progress.update(progress, scalars=scalars, made=modules)
         self._progress["objects"] = self.made.describe(skip=modules)
+        self._progress[WITH_SHARDS] = with_shards
         try:
-            return self._state.save(checkpoint)
+            return self._state_for(self._progress).save(checkpoint)
         finally:
             self._progress.clear()
+
+    def _state_for(self, saved: Mapping[str, Any]) -> State:
+        """Returns the `State` that writes and reads a checkpoint with this progress."""
+        if not saved.get(WITH_SHARDS):
+            return self._state
+        if self.with_shards is None:
+            raise UsageError(
+                "the checkpoint holds the shards of FSDPStrategy or ModelParallelStrategy: resume "
+                "it with that strategy, and with this release of laststep in every pod"
+            )
+        return self.with_shards
 
     def load_scalars(self, saved: Mapping[str, Any]) -> None:
         """Restores only the numbers and strings that the run has changed, ahead of `load`."""
@@ -145,7 +178,7 @@ class Attributes:
             return
         self.made.restore(saved["objects"] if may_unpickle else {})
         self._extras.restore(saved["made"] if may_unpickle else {})
-        self._state.load(checkpoint)
+        self._state_for(saved).load(checkpoint)
         self._progress.clear()
         built = saved["scalars"]["built"]
         is_edited |= any(

@@ -13,7 +13,7 @@ import torch
 
 from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
-from laststep.lightning._builtins import builtin_callbacks, defined_by_lightning
+from laststep.lightning._builtins import builtin_callbacks, defined_by_lightning, is_builtin
 from laststep.torch._changes.digests import digest
 from laststep.torch._checkpoint.tensors import is_sharded
 
@@ -45,7 +45,10 @@ class LastWeights:
             return
         before, copies = {name: digest(each) for name, each in tensors.items()}, {}
         fits = averages or sum(each.nbytes for each in tensors.values()) <= MAX_COPIED_BYTES
-        if fits and trainer.global_rank == 0 and not any(map(is_sharded, tensors.values())):
+        is_whole = not (
+            is_builtin(trainer.strategy, "FSDPStrategy") or any(map(is_sharded, tensors.values()))
+        )
+        if fits and is_whole and trainer.global_rank == 0:
             copies = {name: each.detach().to("cpu", copy=True) for name, each in tensors.items()}
         call_hooks()
         now = self._tensors()

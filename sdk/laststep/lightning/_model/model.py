@@ -16,10 +16,10 @@ import torch
 from laststep._adapters import trainers
 from laststep.checkpoint import Checkpoint
 from laststep.lightning._builtins import builtin_callbacks
-from laststep.lightning._model.attributes import Attributes
+from laststep.lightning._model.attributes import WITH_SHARDS, Attributes
 from laststep.lightning._model.optimizers import Optimizers
 from laststep.lightning._model.weights import Weights
-from laststep.lightning._writing import keep_own_path
+from laststep.lightning._writing import META_FILE, keep_own_path
 from laststep.torch._parallel.ddp import DdpWrappers
 
 Method = Callable[..., Any]
@@ -98,8 +98,9 @@ class Model:
             patches.set(callback, "_clear_schedulers", lambda _: None)
 
         def load_optimizers(saved: Mapping[str, Any]) -> None:
-            if self._is_sharded:
-                _load_shards(trainer, path, weights_only, saved.get("with state"))
+            if self._is_sharded and not saved.get(WITH_SHARDS):  # else they come with attributes
+                with_state = saved.get("optimizers", {}).get("with state")
+                _load_shards(trainer, path, weights_only, with_state)
             with trainers.Patches() as loading:
                 loading.set(connector, "_loaded_checkpoint", loaded.pop())
                 restore_optimizers()
@@ -152,7 +153,7 @@ class Model:
         described = saved.get("optimizers", {})
         if described.get("new optimizers"):  # `configure_optimizers` may read which phase this is
             self.attributes.load_scalars(saved)
-        self._optimizers.load(described, lambda: self._load_optimizers(described))
+        self._optimizers.load(described, lambda: self._load_optimizers(saved))
         if self._weights:
             same_ranks = checkpoint.world_size == self._trainer.world_size
             self._weights.after_start_up(saved.get("weights"), same_ranks)
@@ -162,8 +163,8 @@ class Model:
 
 
 def _load_all_but_shards(path: str, weights_only: bool | None = None) -> Any:
-    """Reads a checkpoint without its sharded tensors, which `_load_shards` loads later."""
-    file = Path(path, "meta.pt") if Path(path).is_dir() else path
+    """Reads a checkpoint without its sharded tensors, which are loaded later."""
+    file = Path(path, META_FILE) if Path(path).is_dir() else path
     return torch.load(file, "cpu", weights_only=weights_only, mmap=True)
 
 
