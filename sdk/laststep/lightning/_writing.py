@@ -12,8 +12,8 @@ import torch
 from laststep._adapters import trainers
 from laststep.checkpoint import Checkpoint
 from laststep.lightning._builtins import defined_by_lightning
+from laststep.torch._state.sharded_state import Weights
 from laststep.torch._trainers.framework_files import save_only_data
-from laststep.torch._trainers.sharded_state import Weights
 from laststep_common.formats.files import LIGHTNING_FILE
 
 META_FILE = "meta.pt"

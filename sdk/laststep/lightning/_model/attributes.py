@@ -21,8 +21,8 @@ from laststep.lightning._model.extra_modules import ExtraModules
 from laststep.torch import State
 from laststep.torch._changes.edits import is_typed_by_user
 from laststep.torch._state.items import AttributesOf
+from laststep.torch._state.sharded_state import ShardedState
 from laststep.torch._trainers.made_objects import MadeObjects
-from laststep.torch._trainers.sharded_state import ShardedState
 
 _LIGHTNING_ATTRIBUTES = frozenset(
     {
