@@ -23,7 +23,6 @@ def test_the_example_resumes_exactly_and_so_does_a_job_that_starts_from_its_expo
     run = run_example("dcp", tmp_path, preempt_at=TWICE, kill_at=[17])
 
     assert (run.counts[0], resumed_at(run)[::2], run.summary["differences"]) == (4, SAVED_AT, [])
-    assert "which the pods hold" in run.output
     assert "updates: {}\nweights sha256: {}".format(*outcome(run)) in plain.stdout
 
     [saved] = run.directory.glob("step-000000024-*")

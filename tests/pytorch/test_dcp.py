@@ -12,6 +12,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
+from laststep._saving import placement
 from laststep.dcp import State, StorageReader, StorageWriter
 from laststep.dcp._weights import find_keys
 from laststep_common.formats.tensor_files import group_of
@@ -113,6 +114,17 @@ def test_background_saves_declare_all_files_of_a_jobs_checkpoint(tmp_path):
         assert same(loaded_from(checkpoint, str(seed)), values(seed))
     files = {path for path in tmp_path.rglob("*") if path.is_file()}
     assert {tmp_path / file.name for file in checkpoint.declared} == files
+
+
+def test_the_state_saves_into_the_files_of_the_memory_tier(tmp_path):
+    state = State(values(1))
+    checkpoint = dataclasses.replace(checkpoint_at(tmp_path / "save"), memory=tmp_path)
+
+    state.save(checkpoint).result()
+
+    assert not placement.needs_shared_directory(state)
+    assert {path.stat().st_nlink for path in tmp_path.glob("save/*/*.safetensors")} == {2}
+    assert same(loaded_from(checkpoint), values(1))
 
 
 def test_the_state_follows_a_change_of_shape_and_marks_nan(tmp_path):

@@ -44,6 +44,7 @@ def policy(snapshot: JobSnapshot, status: TrainingJobStatus) -> Policy:
         best=Best(best.metric, best.mode) if best else None,
         pinned_steps=tuple(checkpoint.pinned_steps) if checkpoint else (),
         init_from=spec.init_from(snapshot.job.key.name),
+        init_weights_only=checkpoint.init_weights_only if checkpoint else False,
         rollback=Rollback(rollback.step, rollback.id) if rollback else None,
         adopt=checkpoint.adopt if checkpoint else False,
         notice_signal=spec.notice_signal,

@@ -27,6 +27,8 @@ def plan(
 ) -> bool:
     """Fetches what `rank` loads of a checkpoint of `writers` ranks, as `Adapter.plan_load` does."""
     first = Stored(fetch([group(rank % writers, INDEX)]), rank % writers)
+    if first.index.get("dcp"):  # only its weights are loaded, which `dcp.json` lists
+        return False
     source = resize.source_of(rank, rank_and_world_size()[1], layout, first.index)
     if not source.unchanged and any("flat" in each for each in references(first.index)):
         return False  # under FSDP1, an optimizer's counters may be with any rank

@@ -29,7 +29,7 @@ from laststep.torch._parallel import mesh, resize
 from laststep.torch._parallel.ddp import DdpWrappers
 from laststep.torch._parallel.ranks import rank_and_world_size
 from laststep.torch._parallel.topology import Topology, is_topology
-from laststep.torch._state import load_plan, optimizer_steps, resize_check
+from laststep.torch._state import load_plan, optimizer_steps, resize_check, weights
 from laststep.torch._state.boundaries import StateCopier
 from laststep.torch._state.classify import items_of
 from laststep.torch._state.deepspeed import engine as deepspeed
@@ -41,6 +41,7 @@ from laststep.torch._state.omissions import OmissionCheck
 from laststep.torch._state.optimizers import OpaqueOptimizer, ZeroOptimizer
 from laststep.torch._state.run_changes import RunChanges, held_objects
 from laststep.torch._state.saved_objects import SavedObjects
+from laststep_common.formats.dcp_files import is_dcp
 from laststep_common.formats.tensor_files import FORMAT, VERSION, Stored
 
 
@@ -301,6 +302,11 @@ class State(Adapter):
             UsageError: The script was edited in a way that has no clear meaning in the middle of
                 a run, such as a new value for a setting that the run itself has changed.
         """
+        if is_dcp(checkpoint.directory):
+            raise ValueError(
+                f"{checkpoint.url} is a DCP checkpoint, of which this State takes only the "
+                "weights: set checkpoint.initWeightsOnly, or use laststep.dcp.State"
+            )
         snapshot.release_tensors()
         stored = Stored(checkpoint.directory, checkpoint.rank % checkpoint.world_size)
         world_size = rank_and_world_size()[1]
@@ -309,6 +315,19 @@ class State(Adapter):
             stored = Stored(checkpoint.directory, source.writer)
         with torch.no_grad():
             self._load(checkpoint, stored, source)
+
+    def load_weights(self, checkpoint: Checkpoint) -> None:
+        """Loads only the modules and parameters, for `checkpoint.initWeightsOnly`.
+
+        The job calls this method. Each item is loaded from the source's item of the same name.
+
+        Args:
+            checkpoint: Another run's checkpoint, or a DCP folder.
+
+        Raises:
+            ValueError: The source has none of the items, or its weights do not fit.
+        """
+        weights.load(self._items.all, self._topology.layout, checkpoint)
 
     def _load(self, checkpoint: Checkpoint, stored: Stored, source: resize.Source) -> None:
         """Restores this rank from `stored`, the files of the saved rank that `source` has picked.
