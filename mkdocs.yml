@@ -63,6 +63,7 @@ nav:
           - how-to/scripts/use-a-device-mesh.md
           - how-to/scripts/resume-transformers.md
           - how-to/scripts/resume-peft-and-trl.md
+          - how-to/scripts/resume-quantized-training.md
           - how-to/scripts/resume-lightning.md
           - how-to/scripts/resume-jax.md
           - how-to/scripts/write-the-loop.md

@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from laststep.torch._checkpoint.tensors import TYPES
-from laststep.torch._introspection.heap import is_a
 from laststep_common.formats.tensor_files import is_tensor
 
 _UNLISTED = re.compile(r"(?<![^.])_(?:checkpoint|fsdp)_wrapped_module\.")
@@ -20,10 +19,10 @@ _UNLISTED = re.compile(r"(?<![^.])_(?:checkpoint|fsdp)_wrapped_module\.")
 
 def layers(module: nn.Module) -> Iterator[tuple[str, Any]]:
     """Yields each quantized layer in a module, with the prefix of its keys in a `state_dict`."""
-    modules = module.named_modules(remove_duplicate=False) if "bitsandbytes" in sys.modules else ()
-    for path, part in modules:
-        # Under FSDP1, the weight is a view of a flat parameter.
-        if is_a(part, "Linear4bit", "Linear8bitLt") and hasattr(part, "weight"):
+    if (package := sys.modules.get("bitsandbytes.nn")) is None:
+        return
+    for path, part in module.named_modules(remove_duplicate=False):
+        if isinstance(part, (package.Linear4bit, package.Linear8bitLt)):
             yield _UNLISTED.sub("", f"{path}." if path else ""), part
 
 
