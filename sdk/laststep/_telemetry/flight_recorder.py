@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from laststep._runtime.peers import torch_distributed
+from laststep._telemetry import graph_capture
 from laststep_common.protocol.messages import MAX_NAME_LENGTH, MAX_PROCESS_GROUPS, Position
 
 log = logging.getLogger("laststep")
@@ -85,7 +86,8 @@ class FlightRecorder:
     def _in_background(self, function: Callable[[], None]) -> None:
         def run() -> None:
             try:
-                function()
+                with graph_capture.relaxed():  # the recorder queries CUDA events
+                    function()
             except Exception as error:  # PyTorch promises little of this
                 self.exists = False
                 log.warning("PyTorch's flight recorder cannot be used: %s", error)

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from laststep._telemetry.metrics import snapshot, to_float
+from laststep._telemetry.metrics import is_being_captured, snapshot, to_float
 from laststep.loggers import Logger
 from laststep_common.log_once import LogOnce
 
@@ -58,7 +58,8 @@ class LoggerQueue:
         """
         now = time.monotonic()
         for name, value in metrics.items():
-            if now - self._taken_at.get(name, -math.inf) >= SECONDS_BETWEEN_VALUES:
+            is_due = now - self._taken_at.get(name, -math.inf) >= SECONDS_BETWEEN_VALUES
+            if is_due and not is_being_captured(value):
                 self._taken_at[name] = now
                 with self._lock:
                     if not self._waiting or self._waiting[-1][0] != step:

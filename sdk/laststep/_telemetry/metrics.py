@@ -6,10 +6,12 @@ import contextlib
 import math
 import numbers
 import queue
+import sys
 import threading
 from collections.abc import Mapping
 from typing import Any
 
+from laststep._telemetry import graph_capture
 from laststep_common.protocol.messages import MAX_METRICS, MAX_NAME_LENGTH
 
 FETCH_SECONDS = 0.2
@@ -65,8 +67,41 @@ def to_float(value: Any) -> float:
 
 
 def snapshot(value: Any) -> Any:
-    """Returns a copy of a tensor, which the script may change in place. Other values pass as is."""
+    """Returns a copy of a tensor, which the script may change in place. Other values pass as is.
+
+    Any thread may pass the result to `to_float`.
+    """
+    if getattr(value, "is_cuda", False):
+        return _HostCopy(value)
     return value.detach().clone() if hasattr(value, "detach") else value
+
+
+def is_being_captured(value: Any) -> bool:
+    """Returns whether a tensor has no value yet, since a CUDA graph is being captured."""
+    if not getattr(value, "is_cuda", False):
+        return False
+    cuda = sys.modules["torch"].cuda
+    with cuda.device(value.device):
+        return bool(cuda.is_current_stream_capturing())
+
+
+class _HostCopy:
+    """A number on its way from a GPU to pinned memory, in the stream that has computed it."""
+
+    def __init__(self, tensor: Any) -> None:
+        self._cuda, self._device = sys.modules["torch"].cuda, tensor.device
+        self._copy = tensor.detach().to("cpu", non_blocking=True)
+        self._copied = self._cuda.Event(blocking=True)  # or the wait would keep a core busy
+        self._copied.record(self._cuda.current_stream(self._device))
+
+    def item(self) -> Any:
+        """Waits for the copy, and returns the number."""
+        # Without the device, a new thread would create a context on GPU 0.
+        with graph_capture.relaxed(), self._cuda.device(self._device):
+            self._copied.synchronize()
+            number = self._copy.item()
+            del self._copy, self._copied  # freeing them calls CUDA too
+        return number
 
 
 def finite(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -112,7 +147,7 @@ class Metrics:
             _check_number(name, value)
             if getattr(value, "is_cpu", False):
                 self._set(name, to_float(value))
-            else:
+            elif not is_being_captured(value):
                 self._fetch_later(name, value)
 
     def _admit(self, name: str, value: Any) -> None:

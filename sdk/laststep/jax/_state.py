@@ -115,6 +115,7 @@ class State(TreeState):
         writer, for_orbax = self._begin_index(_rank_files.INDEX), {}
         checks = finite.start(self._value)
         self._announce_size()
+        parts: list[tuple[str, _rank_files.Region, Any]] = []
         for address, leaf in _leaves.addressed(self._value).items():
             name, data = name_of(address), _leaves.data_of(leaf)
             entry = writer.entries[name]
@@ -124,11 +125,15 @@ class State(TreeState):
             if entry["where"] == "orbax":
                 for_orbax[address] = data
             elif entry["where"] == "own":
-                writer.add_part(name, _rank_files.whole(data.shape), data)
+                parts.append((name, _rank_files.whole(data.shape), data))
             else:
-                for shard in data.addressable_shards:
-                    if shard.replica_id == 0:
-                        writer.add_part(name, shard.index, shard.data)
+                first = (shard for shard in data.addressable_shards if shard.replica_id == 0)
+                parts += [(name, shard.index, shard.data) for shard in first]
+        for *_, part in parts:  # so that all devices copy at once, and not one shard at a time
+            if isinstance(part, jax.Array):
+                part.copy_to_host_async()
+        for name, region, part in parts:
+            writer.add_part(name, region, part)
         if uses_orbax := bool(for_orbax):
             arguments = ocp.args.PyTreeSave(_nested(for_orbax))
             self._checkpointer.save(checkpoint.directory / ORBAX_FOLDER, args=arguments)
