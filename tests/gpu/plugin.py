@@ -1,6 +1,8 @@
 """Selects the checks that this machine can run, and prints the report. It is a pytest plugin."""
 
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 
@@ -24,6 +26,13 @@ def pytest_configure(config):
 def device():
     """Returns the type of device to use: `cuda`, or `cpu`."""
     return devices.DEVICE
+
+
+@pytest.fixture
+def memory():
+    """Returns a folder in RAM, for a memory tier."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder)
 
 
 @pytest.hookimpl(trylast=True)  # After `-k` has selected.

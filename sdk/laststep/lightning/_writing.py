@@ -12,7 +12,7 @@ import torch
 from laststep._adapters import trainers
 from laststep.checkpoint import Checkpoint
 from laststep.lightning._builtins import defined_by_lightning
-from laststep.torch._state.sharded_state import Weights
+from laststep.lightning._shards import Weights
 from laststep.torch._trainers.framework_files import save_only_data
 from laststep_common.formats.files import LIGHTNING_FILE
 

@@ -18,10 +18,10 @@ from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
 from laststep.lightning._builtins import builtin_callbacks, defined_by_lightning
 from laststep.lightning._model.extra_modules import ExtraModules
+from laststep.lightning._shards import StateWithShards
 from laststep.torch import State
 from laststep.torch._changes.edits import is_typed_by_user
 from laststep.torch._state.items import AttributesOf
-from laststep.torch._state.sharded_state import ShardedState
 from laststep.torch._trainers.made_objects import MadeObjects
 
 _LIGHTNING_ATTRIBUTES = frozenset(
@@ -105,7 +105,7 @@ class Attributes:
         self._state.on_join()
         if self.saves_shards:
             trainer, items = self._trainer, items | _topology(self._trainer)
-            self.with_shards = ShardedState(
+            self.with_shards = StateWithShards(
                 trainer.lightning_module,
                 lambda: trainer.optimizers,
                 progress=self._progress,

@@ -1,6 +1,6 @@
-"""Saves a framework's sharded model and optimizers with a `State`, in place of its own saving.
+"""Saves a Trainer's sharded model and optimizers with a `State`, in place of its own saving.
 
-A framework's own save is a series of collectives, during which training waits. Here each rank
+Lightning's own save is a series of collectives, during which training waits. Here each rank
 copies its shards to host memory, and writes them in the background.
 """
 
@@ -21,13 +21,13 @@ from laststep.torch._state.optimizers import OpaqueOptimizer, Parameters, optimi
 from laststep.torch._state.state import State
 
 Optimizers = Callable[[], Sequence[Any]]
-"""A function that returns the framework's present optimizers, which a run may replace."""
+"""A function that returns the Trainer's present optimizers, which a run may replace."""
 
 
-class ShardedState(State):
-    """A `State` of a framework's `items`, and also of the tensors of its model and optimizers.
+class StateWithShards(State):
+    """A `State` of `items`, and also of the tensors of a Trainer's module and optimizers.
 
-    The framework's adapter stays in charge of their attributes, parameter groups and edits. A
+    The adapter stays in charge of their attributes, parameter groups and edits. A
     checkpoint may lack these tensors, and a `State` of only the `items` can load one that has them.
     """
 
@@ -37,7 +37,7 @@ class ShardedState(State):
         self._items.add([Weights(module), _OptimizerStates(optimizers, self._items.parameters)])
 
     def optimizers(self) -> list[Any]:
-        """Returns the framework's present optimizers."""
+        """Returns the Trainer's present optimizers."""
         return list(self._optimizers())
 
 
@@ -52,7 +52,7 @@ class Weights(Module):
 
 
 class _OptimizerStates(Item):
-    """The item for the state and settings of whichever optimizers a framework has at the time."""
+    """The item for the state and settings of whichever optimizers the Trainer has at the time."""
 
     kind = "optimizers"
     precedence = 1
