@@ -57,7 +57,7 @@ class DdpWrappers:
         self._modules = modules
         self._wrappers = _find_wrappers(modules)
         self._orders: dict[str, list[int]] = {}
-        """The order of gradient buckets that a resume has restored in each DDP wrapper."""
+        """The order of gradient buckets in each DDP wrapper, once it is restored or final."""
         self._diverged: set[int] = set()
         """The `id` of each parameter that the ranks train without DDP reducing its gradient."""
         self._frozen = {id(each) for w in self.wrappers for each in _not_reduced(w)}
@@ -132,7 +132,10 @@ class DdpWrappers:
         described = {}
         for key, wrapper in self._wrappers.items():
             order = self._orders.get(key) or gradient_order(wrapper)
-            parameters = enumerate(wrapper.module.parameters())
+            # DDP rebuilds its buckets once, and a rescue asks for their order after every step.
+            if vars(wrapper).get("_has_rebuilt_buckets") and not wrapper.static_graph:
+                self._orders[key] = order
+            parameters = enumerate(wrapper.module.parameters() if self._diverged else ())
             described[key] = {
                 "order": [] if wrapper.static_graph else order,
                 "static_order": order if wrapper.static_graph else [],
