@@ -1,5 +1,6 @@
 """Small training runs whose state has each kind of part that a rescue must get right."""
 
+import hashlib
 import random
 
 import numpy
@@ -75,3 +76,10 @@ class Training:
         self.scheduler.step()
         # Only this rank knows either, and both come after the update.
         self.progress["loss"] += loss.item() + random.random()
+
+    def digest(self):
+        """Returns a checksum of this rank's weights, buffers and running loss."""
+        found = hashlib.sha256(repr(self.progress).encode())
+        for value in self.network.state_dict().values():
+            found.update(getattr(value, "to_local", value.detach)().numpy().tobytes())
+        return found.hexdigest()

@@ -4,7 +4,6 @@ Its arguments are LAYOUT STEPS FOLDER and then faults as STEP:RANKS:POINT:HOW. E
 once, in the step that begins with STEP finished steps. FOLDER records that it has.
 """
 
-import hashlib
 import os
 import signal
 import sys
@@ -53,8 +52,5 @@ batches = training.batches()
 for _, weight in zip(job.steps(int(steps)), range(1000), strict=False):
     training.progress["zipped"] = weight
     training.step(next(batches))
-digest = hashlib.sha256(repr(training.progress).encode())
-for value in training.network.state_dict().values():
-    digest.update(getattr(value, "to_local", value.detach)().numpy().tobytes())
-print(f"rank {job.rank} ends with {digest.hexdigest()}", flush=True)
+print(f"rank {job.rank} ends with {training.digest()}", flush=True)
 dist.destroy_process_group()
