@@ -77,6 +77,28 @@ def script_job(cluster, script, *arguments, memory, trainer=None, **options):
     return job
 
 
+def torch_job(cluster, layout, env=(), **options):
+    """Returns a job that trains with PyTorch, which it takes from a folder of the node."""
+    cluster.patience = 1500  # An emulated node takes minutes to import PyTorch.
+    packages = {"name": "packages", "hostPath": {"path": os.environ["LASTSTEP_E2E_PACKAGES"]}}
+    mounts = [{"name": name, "mountPath": f"/{name}"} for name in ("shared", "packages")]
+    trainer = {"env": [*env, {"name": "PYTHONPATH", "value": "/packages"}], "volumeMounts": mounts}
+    pod = {"volumes": [cluster.volume.entry, packages]}
+    return script_job(
+        cluster, "with_torch.py", layout, memory="1Gi", trainer=trainer, pod=pod, **options
+    )
+
+
+def finish_bit_for_bit(job):
+    """Ends a `torch_job`, checks it against an undisturbed run, and returns its last step."""
+    job.order("finish")
+    last = job.await_phase("Succeeded")["step"]
+    for rank in job.ranks:
+        [end] = job.journal("finished", rank)
+        assert (end["step"], end["state"]) == (last, end["undisturbed"])
+    return last
+
+
 @pytest.fixture
 def bucket(tmp_path, monkeypatch):
     with slow_bucket(tmp_path, monkeypatch, os.environ["LASTSTEP_E2E_HOST"]) as bucket:
@@ -107,20 +129,9 @@ def test_a_root_trainer_in_a_baseline_namespace_trains_through_a_drain(cluster):
 
 @pytest.mark.timeout(3600)
 def test_an_fsdp2_job_with_a_slow_bucket_is_drained_and_ends_bit_for_bit(cluster, bucket):
-    cluster.patience = 1500  # An emulated node takes minutes to import PyTorch.
-    packages = {"name": "packages", "hostPath": {"path": os.environ["LASTSTEP_E2E_PACKAGES"]}}
-    mounts = [{"name": name, "mountPath": f"/{name}"} for name in ("shared", "packages")]
-    env = [*bucket.env, {"name": "PYTHONPATH", "value": "/packages"}]
     bucket.open.clear()
-    job = script_job(
-        cluster,
-        "fsdp.py",
-        memory="1Gi",
-        trainer={"env": env, "volumeMounts": mounts},
-        pod={"volumes": [cluster.volume.entry, packages]},
-        checkpoint={"path": bucket.place.url},
-        handoverTimeout="5m",
-    ).start()
+    saving = {"path": bucket.place.url}
+    job = torch_job(cluster, "fsdp", bucket.env, checkpoint=saving, handoverTimeout="5m").start()
     node, survivor = job.node(1), job.pod_name(0)
     flags = "--ignore-daemonsets", "--delete-emptydir-data"
 
@@ -137,13 +148,9 @@ def test_an_fsdp2_job_with_a_slow_bucket_is_drained_and_ends_bit_for_bit(cluster
 
     job.until(lambda: job.status["lastCheckpoint"]["step"] == resumed)
     limit = job.status["memory"]["limitBytes"]
-    job.order("finish")
-    last = job.await_phase("Succeeded")["step"]
+    last = finish_bit_for_bit(job)
     job.assert_no_step_lost()
     assert job.counts == (2, 1, 0)
-    for rank in job.ranks:
-        [end] = job.journal("finished", rank)
-        assert (end["step"], end["state"]) == (last, end["undisturbed"])
     assert bucket.place.steps()[-2:] == [resumed, last]
     assert limit == 1 << 30
 
@@ -229,20 +236,28 @@ def test_the_bundled_store_forms_and_replaces_members_that_lose_their_data(clust
         run(cluster, "helm", "uninstall", "second", "--ignore-not-found", *place)
 
 
-def test_a_power_cut_costs_the_steps_since_the_last_checkpoint(cluster):
-    job = PlainJob(cluster, maxFailures=0).start()
-    saved, node, survivor = job.save_now(), job.node(1), job.pod_name(0)
+@pytest.mark.timeout(3600)
+def test_a_power_cut_between_the_all_reduce_and_the_update_loses_no_step(cluster):
+    job = torch_job(cluster, "ddp", checkpoint={"rescue": "Always"}).start()
+    job.until(lambda: job.status["lossProtection"]["by"] == "Rescue")
+    node, survivor = job.node(1), job.pod_name(0)
     power = CHECKOUT / "tests/kubelet/run", "power"
+    job.hold("update", rank=1)
+    job.await_held("update", attempt=1, rank=1)
+    finished = job.steps(rank=1)[-1]
+    job.until(lambda: job.steps(rank=0)[-1] == finished + 1)
 
     run(cluster, *power, "off", node)
     try:
+        job.release("update", rank=1)
         job.await_training(2)
         assert job.node(1) != node
         end = job.await_end(1)
         assert (end["cause"], end["worker"], end["node"]) == ("WorkerLost", 1, node)
-        assert (job.resumed_at(2), job.pod_name(0)) == (saved, survivor)
+        assert (end["rescuedStep"], end["stepsLost"]) == (finished, 0)
+        assert (job.resumed_at(2), job.pod_name(0)) == (finished, survivor)
+        finish_bit_for_bit(job)
     finally:
         run(cluster, *power, "on", node)
-    job.finish()
     assert job.counts == (2, 1, 0)
     run(cluster, "kubectl", "wait", "--for=condition=Ready", f"node/{node}", "--timeout=15m")

@@ -23,10 +23,11 @@ def steps_shown(job):
 
 def test_an_fsdp2_job_is_drained_loses_no_step_and_ends_bit_for_bit(cluster, bucket):
     cluster.patience = 300
-    trainer = {"env": bucket.env, "command": ["python", "/shared/job/fsdp.py", "/shared/job"]}
+    command = ["python", "/shared/job/with_torch.py", "/shared/job", "fsdp"]
+    trainer = {"env": bucket.env, "command": command}
     options = {"checkpoint": {"path": bucket.place.url}, "handoverTimeout": "5m", "maxFailures": 0}
     job = PlainJob(cluster, trainer=trainer, **options)
-    shutil.copy(CHECKOUT / "tests/kubelet/trainers/fsdp.py", job.folder)
+    shutil.copy(CHECKOUT / "tests/kubelet/trainers/with_torch.py", job.folder)
     durable = job.start().save_now()
     node, survivor = job.node(0), job.pod_name(1)
     bucket.open.clear()

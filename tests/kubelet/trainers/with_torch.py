@@ -1,5 +1,6 @@
-"""Trains a tiny FSDP2 model, with the journal and the `finish` order of plain.py.
+"""Trains a tiny model under `fsdp` or `ddp`, with the journal and the `finish` order of plain.py.
 
+The test can hold a rank at the point `update`, which is after the gradients have been reduced.
 At the end it trains a fresh model for as many steps without laststep, and notes a digest of each.
 The test cannot compute that one, since PyTorch's results differ between processors.
 """
@@ -14,6 +15,7 @@ import torch
 import torch.distributed as dist
 from plain import ControlFolder
 from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 import laststep.torch
 
@@ -23,21 +25,23 @@ STEP_SECONDS = 2  # It leaves an emulated core to the kubelet, and keeps the sec
 def build():
     torch.manual_seed(0)
     layers = torch.nn.Linear(16, 32), torch.nn.Tanh(), torch.nn.Linear(32, 2)
-    model = fully_shard(torch.nn.Sequential(*layers))
+    wrap = {"fsdp": fully_shard, "ddp": DistributedDataParallel}[sys.argv[2]]
+    model = wrap(torch.nn.Sequential(*layers))
     torch.manual_seed(1 + dist.get_rank())
     return model, torch.optim.AdamW(model.parameters(), lr=0.01)
 
 
-def train_step(model, optimizer):
+def train_step(model, optimizer, pause_at=lambda point: None):
     x = torch.randn(8, 16)
     (model(x) - x[:, :2].sin()).square().mean().backward()
+    pause_at("update")
     optimizer.step()
     optimizer.zero_grad()
 
 
 def digest(model):
-    shards = (each.detach().to_local().numpy().tobytes() for each in model.parameters())
-    return hashlib.sha256(b"".join(shards)).hexdigest()
+    shards = (getattr(each, "to_local", each.detach)().detach() for each in model.parameters())
+    return hashlib.sha256(b"".join(each.numpy().tobytes() for each in shards)).hexdigest()
 
 
 def main():
@@ -53,7 +57,7 @@ def main():
         if finish_requested:
             break
         time.sleep(STEP_SECONDS)
-        train_step(model, optimizer)
+        train_step(model, optimizer, control.pause_at)
         control.note("step", step=step + 1)
 
     undisturbed, optimizer = build()
