@@ -24,7 +24,7 @@ from torch.distributed.checkpoint.metadata import (
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.state_dict_saver import save
 
-from laststep_common.formats.tensor_files import DTYPES, UNFLATTENED, Box, Reader, Stored
+from laststep_common.formats.tensor_files import DTYPES, Box, Reader, Stored
 
 _CHUNK_BYTES = 256 << 20
 
@@ -69,7 +69,6 @@ class _Planner(DefaultSavePlanner):
             return io.BytesIO(content)
         assert described
         box = Box(tuple(described.chunk.offsets), tuple(described.chunk.sizes))
-        box = Box.whole(content["shape"]) if UNFLATTENED in content else box
         if not box.count:
             return torch.empty(box.shape, dtype=described.properties.dtype)
         data = bytearray(box.count * DTYPES[content["dtype"]][1])
@@ -84,9 +83,8 @@ def _items(key: str, content: dict[str, Any] | bytes) -> Iterator[WriteItem]:
         return
     name, size = DTYPES[content["dtype"]]
     properties = TensorProperties(getattr(torch, name))
-    whole = Box.whole(shape := torch.Size(content.get(UNFLATTENED, content["shape"])))
-    # A block of a tensor that is stored flat is no block of that flat tensor.
-    for box in [whole] if UNFLATTENED in content else whole.blocks(_CHUNK_BYTES // size):
+    whole = Box.whole(shape := torch.Size(content["shape"]))
+    for box in whole.blocks(_CHUNK_BYTES // size):
         chunk = ChunkStorageMetadata(torch.Size(box.offsets), torch.Size(box.shape))
         described = TensorWriteData(chunk, properties, shape)
         yield WriteItem(MetadataIndex(key, box.offsets), WriteItemType.SHARD, tensor_data=described)

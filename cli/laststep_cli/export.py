@@ -17,7 +17,6 @@ from laststep_common.formats.files import is_from_trainer
 from laststep_common.formats.tensor_files import (
     DTYPES,
     SUBCLASS,
-    UNFLATTENED,
     Box,
     Reader,
     Stored,
@@ -211,8 +210,7 @@ def _write(stored: Stored, tensors: dict[str, Any], path: Path) -> None:
     ordered = sorted(tensors.items(), key=lambda entry: -DTYPES[entry[1]["dtype"]][1])
     buffer = memoryview(bytearray(_BLOCK_BYTES))
     with path.open("xb") as file, Reader() as reader:
-        boxes = {name: Box.whole(ref.get(UNFLATTENED, ref["shape"])) for name, ref in ordered}
-        file.write(header((name, ref["dtype"], boxes[name]) for name, ref in ordered))
+        file.write(header((name, ref["dtype"], Box.whole(ref["shape"])) for name, ref in ordered))
         for _, reference in ordered:
             size = DTYPES[reference["dtype"]][1]
             for box in Box.whole(reference["shape"]).blocks(_BLOCK_BYTES // size):

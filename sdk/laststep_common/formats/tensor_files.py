@@ -31,8 +31,6 @@ PLAIN, SHARDS = "tensors", "tensors-shards"
 
 A checkpoint whose `state.json` has no `shards` keeps both in the first kind.
 """
-UNFLATTENED = "unflattened"
-"""The key for a parameter's own shape, in the reference to one that is stored with one axis."""
 _FILE = re.compile(
     rf"(rank-\d+/(?:{PLAIN}|{SHARDS}))-\d+(?:{frozen_files.SUFFIX})?\.safetensors"
     r"|(rank-\d+/state\.json)"

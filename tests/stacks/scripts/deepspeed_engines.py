@@ -264,6 +264,18 @@ def for_export(name):
         return {key: each.tolist() for key, each in engine.module.state_dict().items()}
 
 
+def weights_alone(name):
+    """Returns whether ZeRO-3 keeps, through an update with a rate of 0, the weights of ZeRO-1."""
+    source = build(1, BF16)
+    save(joined(source), name)
+    engine = build(3, BF16 | {"scheduler": {}}, seed=1)
+    joined(engine).load_weights(checkpoint(name))
+    for group in engine.optimizer.param_groups:
+        group["lr"] = 0.0
+    train(engine, range(3))
+    return engine.global_steps == 1 and summary(engine)[0] == summary(source)[0]
+
+
 def resized(name, stage):
     """Loads a checkpoint that two ranks have left in this folder, and returns the step count."""
     engine = build(stage, BF16)
@@ -300,6 +312,7 @@ OTHERS = {
         for each in (other_accumulation, growing_batch, edited_rate, parts, scheduler_left_out)
     },
     **{each.__name__: each for each in (other_release, nvme, reference_model, for_export)},
+    "weights_alone": weights_alone,
 }
 RESIZED = {
     "resized-0": lambda name: resized(name, 0),

@@ -18,7 +18,7 @@ from laststep.torch._checkpoint.tensors import whole_shape
 from laststep.torch._parallel import resize
 from laststep.torch._parallel.layout import Layout
 from laststep.torch._parallel.ranks import rank_and_world_size
-from laststep.torch._state.deepspeed.optimizer import EngineOptimizer
+from laststep.torch._state.deepspeed.weights import EngineModule
 from laststep.torch._state.items import Container, Item, Module, gpu_of
 from laststep_common.formats.dcp_files import is_dcp
 from laststep_common.formats.tensor_files import Stored, is_tensor
@@ -34,10 +34,10 @@ def load(items: Sequence[Item], layout: Layout | None, checkpoint: Checkpoint) -
     An item that the source lacks stays as the script has built it. Raises `ValueError` if the
     source lacks them all, or if one does not fit.
     """
-    if any(isinstance(item, EngineOptimizer) for item in items):
+    if is_dcp(checkpoint.directory) and any(isinstance(item, EngineModule) for item in items):
         raise UsageError(
-            "checkpoint.initWeightsOnly cannot reach the copy of the weights that a DeepSpeed "
-            f"engine trains: {_LOAD_FIRST} deepspeed.initialize"
+            "checkpoint.initWeightsOnly cannot load a DCP folder into a DeepSpeed engine: "
+            f"{_LOAD_FIRST} deepspeed.initialize"
         )
     wanted = [item for item in items if isinstance(item, Module) or _parameters(item)]
     with torch.no_grad():

@@ -1,25 +1,26 @@
 """Defines how the model of a DeepSpeed engine is saved and restored.
 
 A weight that several ranks hold is written once. Under ZeRO-3, a rank holds an equal slice of each
-flattened parameter, which is how a DTensor is sharded, so it is saved as one.
+flattened parameter. A checkpoint has the slices as parts of the parameter in its own shape.
 """
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from torch import Size, distributed, nn
+import torch
+from torch import distributed, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from laststep.torch._changes.attributes import SavedElsewhere
+from laststep.torch._checkpoint import flat_ranges
 from laststep.torch._checkpoint.collector import Collector, Scope, Scopes
 from laststep.torch._checkpoint.restorer import Restorer
-from laststep.torch._checkpoint.tensors import is_sharded
-from laststep.torch._checkpoint.values import decode
 from laststep.torch._state.deepspeed import partitions
 from laststep.torch._state.items import Module
-from laststep_common.formats.tensor_files import UNFLATTENED, is_tensor
+from laststep_common.formats.shard_index import Sharding
 
 _HOOK_STATE = frozenset(
     {
@@ -38,12 +39,13 @@ class EngineModule(Module):
     def __init__(self, name: str, engine: Any) -> None:
         super().__init__(name, engine.module)
         self.engine = engine
+        self._shardings: dict[Any, Sharding] = {}
         self._meshes: dict[tuple[Any, str], DeviceMesh] = {}
 
     def entries(self) -> dict[str, Any]:
-        """Returns the model's `state_dict`, with a DTensor for each weight that some ranks lack."""
+        """Returns the model's `state_dict`, with a stand-in for each weight that ranks split."""
         entries = super().entries()
-        # A tied parameter gets one DTensor, so that it is written once.
+        # A tied parameter gets one stand-in, so that it is written once.
         parameters = {id(each): each for each in entries.values() if isinstance(each, nn.Parameter)}
         views = {key: self._view(each) for key, each in parameters.items()}
         return {key: views.get(id(value), value) for key, value in entries.items()}
@@ -51,35 +53,21 @@ class EngineModule(Module):
     def save(self, tensors: Collector, scopes: Scopes) -> Any:
         """Returns the model's `state_dict` as JSON data, and adds this rank's share to the save."""
         whole = (each for each in self.value.parameters() if self._replicas(each) is not None)
-        saved = super().save(tensors, {**scopes, **dict.fromkeys(map(id, whole), Scope.REPLICATED)})
-        for key, value in super().entries().items():
-            if hasattr(value, "ds_shape"):
-                saved[key] = saved[key] | {UNFLATTENED: list(value.ds_shape)}
-        return saved
-
-    def differences(self, saved: Any) -> Iterator[str]:
-        """Yields a line for a change to or from ZeRO-3, or else for each weight that differs."""
-        was_flat = any(is_tensor(node) and UNFLATTENED in node for node in saved.values())
-        if was_flat != any(hasattr(each, "ds_shape") for each in self.value.parameters()):
-            before, now = "3" if was_flat else "below 3", int(self.engine.zero_optimization_stage())
-            yield f"{self.name}: the ZeRO stage is {before} in the checkpoint, and {now} now"
-            return
-        yield from super().differences(saved)
+        return super().save(tensors, {**scopes, **dict.fromkeys(map(id, whole), Scope.REPLICATED)})
 
     def load(self, saved: Any, tensors: Restorer) -> None:
         """Reads the weights in place, and copies them to the master weights. It is a collective."""
+        with self._replacing_weights():
+            super().load(saved, tensors)
+
+    @contextlib.contextmanager
+    def _replacing_weights(self) -> Iterator[None]:
+        """Keeps the engine's other copies of the weights in step with what the block loads."""
         optimizer = self.engine.optimizer
         is_zero_3 = self.engine.zero_optimization_partition_weights()
         if is_zero_3:  # releases the gathered copies, which would keep their old values
             getattr(optimizer, "parameter_offload", optimizer).partition_all_parameters()
-        state = self._bare().state_dict()
-        for key, (name, live) in zip(list(state), self.entries().items(), strict=True):
-            loaded = decode(saved[name], live, tensors, in_place=is_tensor(saved[name]))
-            if not is_sharded(loaded):
-                state[key] = loaded
-        tensors.read()
-        # Copies nothing that was read in place, but runs the module's own loading code.
-        self._bare().load_state_dict(state)
+        yield
         if partitions.inner_optimizers(self.engine) and hasattr(optimizer, "refresh_fp32_params"):
             # After a load of the weights alone, the next update would bring the old ones back.
             optimizer.refresh_fp32_params()
@@ -95,21 +83,37 @@ class EngineModule(Module):
         return self.engine.seq_data_parallel_group
 
     def _view(self, parameter: Any) -> Any:
-        """Returns a DTensor on a parameter's memory, or the parameter itself if it needs none."""
-        is_partitioned = hasattr(parameter, "ds_tensor")
-        group = parameter.ds_process_group if is_partitioned else self._replicas(parameter)
-        if not is_partitioned and (group is None or group.size() == distributed.get_world_size()):
+        """Returns what stands for a parameter in a save or a load, on the same memory."""
+        if hasattr(parameter, "ds_tensor"):
+            return self._slice_of(parameter)
+        group = self._replicas(parameter)
+        if group is None or group.size() == distributed.get_world_size():
             return parameter
-        from torch.distributed.tensor import DTensor, Replicate, Shard
+        from torch.distributed.tensor import DTensor, Replicate
 
-        if is_partitioned:
-            padded, count = parameter.ds_tensor.detach(), parameter.ds_numel
-            local = padded[: max(0, count - group.rank() * len(padded))]
-            placement, shape, stride = Shard(0), Size([count]), (1,)
-        else:
-            local = parameter.detach()
-            placement, shape, stride = Replicate(), local.shape, local.stride()  # type: ignore[assignment]
-        if (key := (group, local.device.type)) not in self._meshes:
+        # As a DTensor on the mesh of its replicas, it is written by one of those.
+        if (key := (group, parameter.device.type)) not in self._meshes:
             self._meshes[key] = DeviceMesh.from_group(*key)
-        view = DTensor.from_local(local, self._meshes[key], [placement], shape=shape, stride=stride)
+        view = DTensor.from_local(parameter.detach(), self._meshes[key], [Replicate()])
         return nn.Parameter(view, parameter.requires_grad)
+
+    def _slice_of(self, parameter: Any) -> torch.Tensor:
+        """Returns this rank's range of a parameter under ZeRO-3, without its padding."""
+        group, padded = parameter.ds_process_group, parameter.ds_tensor.detach()
+        if group not in self._shardings:
+            ranks = tuple(distributed.get_process_group_ranks(group))
+            self._shardings[group] = Sharding((len(ranks),), ranks, ((0, 0),))
+        sharding, start = self._shardings[group], group.rank() * len(padded)
+        count = max(0, min(len(padded), parameter.ds_numel - start))
+        part = flat_ranges.FlatRange(
+            shape=tuple(parameter.ds_shape),
+            strides=torch.empty(parameter.ds_shape, device="meta").stride(),
+            start=start if count else 0,
+            count=count,
+            offset=0,
+            total=len(padded) * group.size(),
+            sharding=sharding,
+            replicas=(distributed.get_rank(),),
+            first_holder=sharding.ranks[0],
+        )
+        return flat_ranges.mark(nn.Parameter(padded, parameter.requires_grad), part)
