@@ -12,7 +12,7 @@ from tests.sdk import loop_exits
 from tests.sidecar.rig import LIBRARY
 from tests.support import children
 
-ADAPTERS = {"torch", "jax", "transformers", "lightning"}
+ADAPTERS = {"torch", "jax", "transformers", "lightning", "dcp", "megatron"}
 
 
 @pytest.fixture(params=["python", "python3.10"])

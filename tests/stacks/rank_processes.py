@@ -1,6 +1,7 @@
 """Runs a script as several ranks with no launcher, and so without laststep's."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -32,3 +33,15 @@ def run_ranks(arguments, count, variables):
         output = log.read()
     assert not any(codes), output
     return output
+
+
+def run_cases(script, folder, count, variables, *cases):
+    """Runs a script that writes `outcomes.json`, and returns a function for a case's result."""
+    run_ranks([*script, folder, *cases], count, variables)
+    outcomes = json.loads((folder / "outcomes.json").read_text())
+
+    def result_of(case):
+        assert "error" not in outcomes[case], outcomes[case]["error"]
+        return outcomes[case]["result"]
+
+    return result_of
