@@ -1,11 +1,9 @@
 """Runs `trainer.py` as a job with one rank in each pod."""
 
 import sys
-from pathlib import Path
 
 from tests.frameworks.examples import run_example
 
-TRAINER = Path(__file__).with_name("trainer.py")
 PRELOAD = ["torch", "torch._dynamo", "torch.distributed.fsdp", "laststep.torch"]
 
 
@@ -13,7 +11,7 @@ def train(folder, device, wrapper, workers, checkpoint=None, **options):
     """Returns the finished `Run` of a job whose ranks are forked."""
     spec = {"workers": workers, "ranksPerWorker": 1, "preload": PRELOAD}
     spec["checkpoint"] = {"everySteps": 5, **(checkpoint or {})}
-    command = [sys.executable, TRAINER, device, wrapper]
+    command = [sys.executable, "-m", "tests.gpu.trainer", device, wrapper]
     return run_example("fsdp", folder, command=command, spec=spec, **options)
 
 

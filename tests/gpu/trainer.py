@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import laststep
+import tests.pytorch.old_releases  # noqa: F401
 from laststep.torch import State
 
 kind, wrapper = sys.argv[1:]

@@ -7,6 +7,8 @@ from pathlib import Path
 import torch
 import torch.distributed.optim
 
+import tests.pytorch.old_releases  # noqa: F401
+
 for path in Path(__file__).parent.glob("test_*.py"):
     importlib.import_module(f"{__package__}.{path.stem}")
 

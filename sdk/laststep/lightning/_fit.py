@@ -29,6 +29,7 @@ from laststep.job import Job, join
 from laststep.lightning import _settings, _writing
 from laststep.lightning._builtins import defined_by_lightning
 from laststep.lightning._data.progress import Progress
+from laststep.lightning._model import initial_weights
 from laststep.lightning._model.attributes import data_parallel, state_of
 from laststep.lightning._model.last_weights import LastWeights
 from laststep.lightning._model.model import Model
@@ -211,6 +212,16 @@ class Fit(Adapter):
             self._best_model.restore(saved["best"], checkpoint)
         self._settings.restore_model_checkpoints(saved)
 
+    def load_weights(self, checkpoint: Checkpoint) -> None:
+        """Loads only the module's weights, for `checkpoint.initWeightsOnly`."""
+        path, weights_only = self._fit_arguments
+        if path:
+            raise UsageError(
+                "both checkpoint.initWeightsOnly and the ckpt_path of fit() say where this run "
+                "begins: remove one of them"
+            )
+        initial_weights.load(self._trainer, checkpoint, may_unpickle=not weights_only)
+
     # The Trainer's methods, in the order in which they are first called.
 
     def _join(self, restore: Method, path: Any = None, weights_only: bool | None = None) -> None:
@@ -220,7 +231,7 @@ class Fit(Adapter):
         `fit()`. That path is used only while the job has no checkpoint.
         """
         trainer, patches = self._trainer, self._patches
-        self._model = Model(trainer)
+        self._model, self._fit_arguments = Model(trainer), (path, weights_only)
         for loaders in self._progress.loaders.values():
             loaders.on_join()
         self.job = job = join(self, step=_step_of(path, weights_only))
