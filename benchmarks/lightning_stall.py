@@ -27,7 +27,10 @@ from tests.gpu.ranks import run_ranks
 WIDTH = 1024
 STRATEGIES = {
     "ModelParallelStrategy": lambda: ModelParallelStrategy(2, 1),
-    "FSDPStrategy": lambda: CpuFSDPStrategy(auto_wrap_policy={nn.Linear}),
+    # PyTorch crashes on CPUs when it gathers a full state dict, which would be slower anyway.
+    "FSDPStrategy": lambda: CpuFSDPStrategy(
+        auto_wrap_policy={nn.Linear}, state_dict_type="sharded"
+    ),
 }
 
 
