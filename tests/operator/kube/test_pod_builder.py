@@ -335,3 +335,9 @@ def test_a_view_reads_back_what_was_built(admit):
     assert (view.termination, view.blocker, view.notices) == (None, None, ())
     assert pod["metadata"]["labels"]["team"] == "a"
     assert pod["spec"]["hostname"].endswith("-1-abcde")
+
+
+def test_only_the_spec_turns_attaching_on():
+    own = {f"{TRAINER}.env": [{"name": "LASTSTEP_ATTACH", "value": "1"}]}
+    assert "LASTSTEP_ATTACH" not in env(trainer(build(own)))
+    assert env(trainer(build({"spec.attach": True})))["LASTSTEP_ATTACH"] == "1"
