@@ -11,6 +11,7 @@ NAMES = (
     "peers",
     "advance",
     "resume_check",
+    "loader_resume",
     "sync",
     "calm",
     "false_alarms",

@@ -311,7 +311,6 @@ def test_a_save_stays_within_its_limit_of_extra_memory(tmp_path, blocking, limit
     [
         (3, r"thing is of type int.*State\(progress=progress\).*write progress\['thing'\]"),
         (None, r"thing is of type NoneType"),
-        (torch.utils.data.DataLoader([1]), r"thing is a DataLoader.*laststep.torch.Loader"),
         ({"a": [object()]}, r"thing/a/0 is a object, which cannot be saved without pickle"),
         ([nn.ReLU(), 3], r"thing/1 is of type int"),
         (nn.LazyLinear(3), r"thing/weight has no data yet"),

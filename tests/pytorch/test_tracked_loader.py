@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 
 from laststep import UsageError
 from laststep.torch import State, _random
-from laststep.torch._trainers.tracked_loader import TrackedLoader
+from laststep.torch._sources.tracked_loader import TrackedLoader
 from tests.pytorch.ranks import checkpoint_at
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")

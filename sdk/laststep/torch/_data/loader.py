@@ -11,7 +11,7 @@ from typing import Any
 from torch.utils.data import IterableDataset, default_collate
 
 from laststep.batching import positive
-from laststep.torch._data import accelerate
+from laststep.torch._data import accelerate, other_loaders
 from laststep.torch._data.global_batch import GlobalBatch
 from laststep.torch._introspection import script
 from laststep.torch._loop.feed import Feed
@@ -19,20 +19,10 @@ from laststep.torch._loop.passes import Position
 from laststep.torch._loop.tracker import PassTracker
 from laststep.torch._parallel.mesh import DataParallel
 from laststep.torch._sources.indexed import IndexedSource
+from laststep.torch._sources.sampled_order import SampledOrder
+from laststep.torch._sources.script_loaders.mosaic import is_mosaic
 from laststep.torch._sources.settings import LoaderSettings
 from laststep.torch._sources.streamed import StreamedSource
-
-_REFUSED = {
-    "sampler": (
-        "it shards and shuffles by itself, with shuffle= and seed=. For another order, write an "
-        "IterableDataset that yields dataset[index] for index in sampler, and pass that"
-    ),
-    "batch_sampler": (
-        "it forms the batches itself, with batch_size=. For other batches, pass an IterableDataset "
-        "that yields them, with batch_size=1 and collate_fn=operator.itemgetter(0)"
-    ),
-    "generator": "it seeds its order and its batches itself, so pass seed= instead",
-}
 
 
 class Loader:
@@ -58,8 +48,13 @@ class Loader:
         shuffle: Whether each epoch has a new random order. An `IterableDataset` cannot have it.
         seed: The seed of the order and of the augmentations. It must be the same on all ranks.
         drop_last: Whether to drop the samples at an epoch's end that do not fill a whole step.
-        presharded: Whether an `IterableDataset` already yields only this rank's samples. The ranks
-            compare their first samples to check this.
+        sampler: The indices of an epoch over all ranks, which the Loader shares out. It is read
+            once for each epoch, with seeded generators and after its `set_epoch`. One with a
+            `num_replicas` above 1, such as a `DistributedSampler`, counts as `presharded`.
+        batch_sampler: The same for lists of indices, in place of `batch_size`. In each step, each
+            rank takes one list.
+        presharded: Whether an `IterableDataset` or a sampler already yields only this rank's
+            samples. The ranks compare their samples to check this.
         global_batch_size: The number of samples in a step over all ranks, whatever the world size.
             If it is set, the Loader yields one `GlobalBatch` of micro-batches for each step.
         mesh: The job's whole `DeviceMesh`, whose dimension names say which ranks are data parallel.
@@ -70,14 +65,15 @@ class Loader:
 
     Attributes:
         dataset: The dataset that was passed in.
-        batch_size: The number of samples in a batch on each data-parallel rank.
+        batch_size: The number of samples in a batch on each data-parallel rank, or `None` with a
+            `batch_sampler`.
         global_batch_size: The number of samples in a step over all ranks, or `None` if not set.
 
     Raises:
-        TypeError: `sampler`, `batch_sampler` or `generator` is given, or both `mesh` and
-            `data_parallel` are.
+        TypeError: `generator` is given, both or neither of `batch_size` and `batch_sampler` are, or
+            both `mesh` and `data_parallel` are.
         ValueError: The dataset is empty, a size is not positive, `in_order=False` is given, or
-            `shuffle`, `presharded` or `global_batch_size` does not suit the kind of dataset.
+            `shuffle`, `presharded` or `global_batch_size` does not suit the dataset or sampler.
         UsageError: `mesh` or `data_parallel` does not tell which ranks are data parallel.
 
     Example:
@@ -95,33 +91,50 @@ class Loader:
     def __init__(
         self,
         dataset: Any,
-        batch_size: int,
+        batch_size: int | None = None,
         shuffle: bool = False,
         seed: int = 0,
         drop_last: bool = False,
         *,
+        sampler: Any = None,
+        batch_sampler: Any = None,
         presharded: bool = False,
         global_batch_size: int | None = None,
         mesh: Any = None,
         data_parallel: Any = None,
         **dataloader_kwargs: Any,
     ) -> None:
-        self.batch_size = positive(batch_size, "batch_size")
+        if (batch_size is None) == (batch_sampler is None):
+            raise TypeError("a Loader takes either batch_size or batch_sampler")
+        self.batch_size = None if batch_size is None else positive(batch_size, "batch_size")
+        sampled = _sampled_order(dataset, sampler, batch_sampler, shuffle, presharded)
         self._ranks = DataParallel(mesh, data_parallel)
         self.global_batch_size = None
         if global_batch_size is not None:
             self.global_batch_size = positive(global_batch_size, "global_batch_size")
+            if sampled and (sampled.by_rank or sampled.yields_batches):
+                raise ValueError(
+                    "global_batch_size needs one order of samples for all ranks, so it cannot go "
+                    "with a batch_sampler or a sampler that is split by rank"
+                )
             _require_shareable(self.global_batch_size, presharded, 1)
-        for keyword, advice in _REFUSED.items():
-            if dataloader_kwargs.pop(keyword, None) is not None:
-                raise TypeError(f"Loader takes no {keyword}; {advice}")
+        if dataloader_kwargs.pop("generator", None) is not None:
+            raise TypeError(
+                "Loader takes no generator; it seeds its order and its batches itself, so pass "
+                "seed= instead"
+            )
+        if is_mosaic(dataset):
+            raise TypeError(
+                "a StreamingDataset splits and resumes itself: give it to a DataLoader, and that "
+                "to the State"
+            )
         if not dataloader_kwargs.get("in_order", True):
             raise ValueError("with in_order=False no position can be saved: leave it out")
         self.dataset = dataset
         collate = dataloader_kwargs.pop("collate_fn", None) or default_collate
         settings = LoaderSettings(
             dataset,
-            self.batch_size,
+            self.batch_size or 1,  # a step takes one of a batch sampler's items for each rank
             operator.index(seed),
             drop_last,
             collate,
@@ -134,9 +147,9 @@ class Loader:
                 raise ValueError("a streaming dataset has to shuffle itself: leave shuffle out")
             self._source = StreamedSource(settings, presharded, self._ranks)
         else:
-            if presharded:
-                raise ValueError("presharded is for streaming datasets: pass the whole dataset")
-            self._source = IndexedSource(settings, bool(shuffle), self._ranks)
+            if presharded and not sampled:
+                raise ValueError("presharded is for streams and samplers: pass the whole dataset")
+            self._source = IndexedSource(settings, bool(shuffle), self._ranks, sampled)
         self._tracker = PassTracker(self._source)
         self._accelerator: accelerate.AccelerateHooks | None = None
         accelerate.watch_prepare()
@@ -192,7 +205,7 @@ class Loader:
             ValueError: There are more data-parallel ranks than `global_batch_size`.
         """
         self._require_shareable()
-        batches = Feed(self._source, self._tracker, self._finish).iterate()
+        batches = Feed(self._source.read, self._tracker, self._finish).iterate()
         return batches if self._accelerator is None else self._accelerator.follow(batches)
 
     def _finish(self, batch: Any, position: Position) -> Any:
@@ -248,8 +261,9 @@ class Loader:
 
         Raises:
             ValueError: The position does not fit this Loader. In the middle of an epoch, the
-                dataset's length, `shuffle` and `seed` must not change, nor a stream's
-                `num_workers`, nor the number of ranks between which a stream is split.
+                dataset's length, `shuffle`, `seed` and the sampler's order must not change, nor a
+                stream's `num_workers`, nor the number of ranks between which a stream or a sampler
+                is split.
         """
         cursor = self._source.seek(state)
         position = Position(state["epoch"], cursor, state.get("batches", 0))
@@ -261,7 +275,12 @@ _serials = itertools.count()
 _on_build: Callable[[], Callable[[], None] | None] = lambda: None  # noqa: E731
 
 
-def live_loaders() -> list[tuple[Loader, PassTracker]]:
+def live_loaders() -> list[tuple[Any, PassTracker]]:
+    """Returns all live Loaders and adapted data loaders, each with its `PassTracker`."""
+    return [*own_loaders(), *((each.loader, each.tracker) for each in other_loaders.adapted)]
+
+
+def own_loaders() -> list[tuple[Loader, PassTracker]]:
     """Returns all live Loaders, oldest first, each with the `PassTracker` of its iterators."""
     return [(loader, loader._tracker) for loader in list(_all.values())]
 
@@ -278,6 +297,20 @@ def call_on_new_loader(method: Callable[[], None]) -> None:
     """
     global _on_build
     _on_build = weakref.WeakMethod(method)
+
+
+def _sampled_order(
+    dataset: Any, sampler: Any, batch_sampler: Any, shuffle: bool, presharded: bool
+) -> SampledOrder | None:
+    """Returns the order that a Loader's sampler or batch sampler gives, if it has one."""
+    given = [each for each in (sampler, batch_sampler) if each is not None]
+    if not given:
+        return None
+    if len(given) + bool(shuffle) + isinstance(dataset, IterableDataset) > 1:
+        raise ValueError(
+            "sampler, batch_sampler, shuffle and an IterableDataset each decide the order: use one"
+        )
+    return SampledOrder(given[0], batch_sampler is not None, presharded, len(dataset))
 
 
 def _require_shareable(global_batch_size: int, presharded: bool, world_size: int) -> None:

@@ -1,151 +1,140 @@
-"""Saves torchdata's `StatefulDataLoader` in a `State`, and refuses loaders without a position."""
+"""Makes a data loader that the script has built itself an item of a `State`."""
 
 from __future__ import annotations
 
 import functools
-import sys
 import weakref
-from collections.abc import Mapping
+from collections.abc import Generator, Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import IterableDataset
 
-from laststep._resume_check import findings
 from laststep._runtime import current_job
-from laststep.errors import UsageError
-from laststep.torch import _random
-from laststep.torch._data.stateful_trial import order_checksum, samplers_of, why_unresumable
 from laststep.torch._introspection import heap
-from laststep.torch._parallel.ranks import rank_and_world_size
-from laststep.torch._sources.dataset_state import has_state
+from laststep.torch._loop.feed import Feed
+from laststep.torch._loop.passes import Position
+from laststep.torch._loop.tracker import PassTracker
+from laststep.torch._sources.dataset_state import has_state, stream_parts
+from laststep.torch._sources.script_loaders.mosaic import is_mosaic
+from laststep.torch._sources.script_loaders.parts import inner_loader
+from laststep.torch._sources.script_loaders.reader import Batches, Failure, Place
+from laststep.torch._sources.script_loaders.source import ScriptLoaderSource
+from laststep.torch._sources.settings import ReadMode
+from laststep.torch._sources.tracked_loader import can_track
 
-_USE_LOADER = "use laststep.torch.Loader(dataset, batch_size, ...) in its place"
-_EXTRA = "laststep"
-
-adapted: weakref.WeakSet[StatefulLoader] = weakref.WeakSet()
-"""The `StatefulDataLoader` adapters that are items of a State in this process."""
+adapted: weakref.WeakSet[ScriptLoader] = weakref.WeakSet()
+"""The adapters of the script's own data loaders in this process."""
 
 
-def adapt(name: str, value: Any) -> Any | None:
-    """Returns an adapter for a `StatefulDataLoader`, or `None` for a value that needs no adapter.
+def adapt(name: str, value: Any) -> ScriptLoader | None:
+    """Returns the adapter for a data loader, or `None` for a value that needs no adapter.
 
     Raises `TypeError` for a data loader whose position cannot be restored.
     """
-    if heap.is_a(value, "DataLoaderAdapter"):
+    if known := next((each for each in adapted if each.loader is value), None):
+        return known
+    if (inner := inner_loader(value)) is None:
+        return None
+    is_stateful = heap.is_a(inner, "StatefulDataLoader")
+    if has_state(inner) and not (is_stateful or is_mosaic(inner.dataset)):
+        return None  # a subclass that saves its own position
+    if not (is_stateful or can_track(inner)):
         raise TypeError(
-            f"{name} is a loader of Accelerate, whose state lacks the epoch and the shuffled "
-            f"order: {_USE_LOADER}, and pass that to accelerator.prepare() and to the State"
+            f"{name} is a DataLoader with an iterator of its own, which cannot tell or restore its "
+            "position: use a plain DataLoader, or give it state_dict() and load_state_dict()"
         )
-    if heap.is_a(value, "StatefulDataLoader"):
-        return StatefulLoader(name, value)
-    if isinstance(value, DataLoader) and not has_state(value):
+    if inner.num_workers > 1 and not getattr(inner, "in_order", True):
+        raise TypeError(f"{name} has in_order=False, so it cannot be resumed: leave that out")
+    parts = stream_parts(inner.dataset) if isinstance(inner.dataset, IterableDataset) else {}
+    if any(is_mosaic(part) and (path or inner is not value) for path, part in parts.items()):
         raise TypeError(
-            f"{name} is a DataLoader, which cannot tell or restore its position: {_USE_LOADER}"
+            f"{name} wraps a StreamingDataset, which then cannot start at its position: give that "
+            "dataset, or a subclass of it, to a DataLoader, and do not prepare or wrap that loader"
         )
-    return None
+    return ScriptLoader(name, value)
 
 
-class StatefulLoader:
-    """Wraps torchdata's `StatefulDataLoader`, so that a `State` can save and restore it exactly.
+class ScriptLoader:
+    """Follows the script's loop over its own data loader, and saves and restores its position.
 
-    On its own, that loader draws a new seed when it resumes, which would shift the random numbers
-    that training gets. The wrapper also checks that the order of the samples has not changed.
+    The loader becomes an instance of a subclass of its own class, since Python looks `__iter__` up
+    in the class. That subclass also has the property `epoch`, as a `Loader` does.
     """
 
     def __init__(self, name: str, loader: Any) -> None:
-        self._name, self.loader = name, loader
-        self._loaded: dict[str, Any] | None = None
-        """The loaded state, until the next `iter()` continues from it."""
-        self._order: int | None = None
-        """A checksum of the current epoch's first indices, with which a resume checks the order."""
+        self.loader = loader
+        self.inner: Any = inner_loader(loader)
+        """The DataLoader that does the loading."""
+        self.source = ScriptLoaderSource(name, loader, loader.__iter__)
+        self.tracker = PassTracker(self.source)
+        self._loads = 0
+        self._patch()
         adapted.add(self)
-        if loader.num_workers > 1 and not getattr(loader, "in_order", True):
-            raise TypeError(f"{name} has in_order=False, so it cannot be resumed: leave that out")
+
+    def _patch(self) -> None:
+        """Has `iter(loader)` call this adapter."""
+        kind = type(self.loader)
+
+        def iterate(loader: Any) -> Any:
+            # A copy of the loader, as each method of a WebLoader makes, has this class too.
+            return self._iterate() if loader is self.loader else kind.__iter__(loader)
+
+        members: dict[str, Any] = {"__iter__": iterate, "__module__": kind.__module__}
+        if not hasattr(self.loader, "epoch"):
+            members["epoch"] = property(lambda _: self.tracker.epoch())
+        # Not an assignment, since Accelerate's loaders have a property of that name.
+        vars(object)["__class__"].__set__(self.loader, type(kind.__name__, (kind,), members))
 
     def on_join(self) -> None:
-        """Patches the `StatefulDataLoader` so that this wrapper creates its iterators.
-
-        Raises `UsageError` if the script still holds an iterator from before `laststep.join`.
-        """
-        # One reference is the loader's, and one is the argument.
-        if self.loader._iterator is not None and sys.getrefcount(self.loader._iterator) > 2:
-            raise UsageError(
-                f"the script holds an iterator of {self._name} from before laststep.join(), which "
-                "would start its data again after a resume: call iter() after join()"
-            )
-        vars(self.loader)["_get_iterator"] = self._new_iterator
+        """Starts to track which batches the training steps use."""
+        self.tracker.on_join()
         current_job.after_join(self._after_join)
 
     def _after_join(self) -> None:
-        """Raises `UsageError` at the run's first start if the loader cannot resume exactly."""
-        if self._loaded is None and (fault := why_unresumable(self.loader)):
-            raise UsageError(f"{self._name} cannot be resumed, since {fault}: {_USE_LOADER}")
+        """Lets a script that makes checkpoints of its own too go on calling `state_dict()`.
 
-    def _order_now(self) -> int | None:
-        """Returns a checksum of the epoch's order, or `None` if the sampler saves its own order."""
-        sampler = samplers_of(self.loader)[-1]
-        is_own = type(sampler).__module__.startswith("torchdata.") or has_state(sampler)
-        is_stream = isinstance(self.loader.dataset, IterableDataset)
-        return None if is_own or is_stream else order_checksum(self.loader, 0)
-
-    def _new_iterator(self) -> Any:
-        """Creates the `StatefulDataLoader`'s next iterator, in place of its own `_get_iterator`.
-
-        After a resume, it leaves the global random number generators as they are, and reports a
-        difference if the sampler now orders the interrupted epoch in another way.
+        torchdata's method works only with torchdata's iterators.
         """
-        make = functools.partial(type(self.loader)._get_iterator, self.loader)
-        loaded, self._loaded, self._order = self._loaded, None, self._order_now()
-        if not loaded or self.loader.next_iter_state is None:
-            return make()
-        finished, extra = loaded.get("_iterator_finished"), loaded.get(_EXTRA, {})
-        if not finished and extra.get("order") not in (None, self._order):
-            findings.note_difference(
-                self._name,
-                current_job.step() or 0,
-                "its sampler gives another order than before the checkpoint, so this epoch "
-                "misses some samples and repeats others",
+        if heap.is_a(self.inner, "StatefulDataLoader") and not self.source.uses_own_state:
+            vars(self.loader).update(
+                state_dict=self.state_dict, load_state_dict=self.load_state_dict
             )
-        # The iterator that this one continues has drawn its seed already.
-        with _random.seeded(0):
-            iterator = make()
-        for sampler in samplers_of(self.loader) if finished else ():
-            if hasattr(sampler, "next_yielded"):
-                sampler.next_yielded = None  # or the next epoch would start at the end
-        return iterator
 
-    def _parts(self) -> int:
-        """Returns the number of ranks that the loader splits its data between."""
-        counts = (getattr(each, "num_replicas", None) for each in samplers_of(self.loader))
-        return next(filter(None, counts), rank_and_world_size()[1])
+    def _iterate(self) -> Iterator[Any]:
+        """Returns the iterator that the script gets from `iter(loader)`."""
+        if (registered := self.tracker.register()) is None:
+            return map(_raise_failure, (batch for batch, _ in self.source.begin(aside=True)))
+        # A DataLoader draws its seed in iter(), and other draws may come before the first next().
+        begun: list[Batches] = [] if registered[1].start.cursor else [self.source.begin()]
+        read = functools.partial(self._read, begun, self._loads)
+        batches = Feed(read, self.tracker, lambda batch, _: batch).follow(*registered)
+        return map(_raise_failure, batches)
+
+    def _read(
+        self, begun: list[Batches], loads: int, epoch: int, place: Place | None, mode: ReadMode
+    ) -> Generator[tuple[Any, Place], None, None]:
+        """Yields the batches that `iter()` has `begun`, unless a position was loaded since."""
+        if begun and loads == self._loads:
+            yield from begun.pop()
+        else:
+            begun.clear()
+            yield from self.source.read(epoch, place, mode)
 
     def state_dict(self) -> dict[str, Any]:
-        """Returns the `StatefulDataLoader`'s state, with the facts that a resume checks it against.
-
-        If the loader has no iterator yet, the result is the last loaded state or an empty dict,
-        because the loader's own `state_dict` would start an iterator.
-        """
-        if self.loader._iterator is None:
-            return self._loaded or {}
-        epochs = [getattr(each, "epoch", None) for each in samplers_of(self.loader)]
-        extra = {
-            "parts": self._parts(),
-            "order": self._order,
-            "epochs": [each if type(each) is int else None for each in epochs],
-        }
-        return {**self.loader.state_dict(), _EXTRA: extra}
+        """Describes the position after the last batch that the training steps have used."""
+        position, script = self.tracker.describe()
+        return {"epoch": position.epoch, **self.source.describe(position.cursor), "script": script}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Makes the next `iter()` continue from `state`, saved with the same number of ranks."""
-        extra = state.get(_EXTRA, {})
-        if extra.get("parts", self._parts()) != self._parts():
-            raise ValueError(
-                f"{self._name} has a position in one of {extra['parts']} parts of the data, and "
-                f"there are {self._parts()} now. Go back to that number of ranks; only "
-                "laststep.torch.Loader can change it"
-            )
-        for sampler, epoch in zip(samplers_of(self.loader), extra.get("epochs", ()), strict=False):
-            if epoch is not None and hasattr(sampler, "set_epoch"):
-                sampler.set_epoch(epoch)
-        self._loaded = dict(state)
-        self.loader.load_state_dict({key: state[key] for key in state if key != _EXTRA})
+        """Makes the next `iter()` continue from `state`. Raises `ValueError` if it does not fit."""
+        place = self.source.seek(state)
+        self._loads += 1
+        position = Position(state.get("epoch", 0), place, place.used if place else 0)
+        self.tracker.restart(position, state.get("script", {}))
+
+
+def _raise_failure(batch: Any) -> Any:
+    """Returns `batch`, or raises the error that loading it has raised."""
+    if isinstance(batch, Failure):
+        raise batch.error
+    return batch

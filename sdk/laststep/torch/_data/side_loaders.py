@@ -82,7 +82,7 @@ class SideLoaders:
     def _loaders(self) -> Iterator[tuple[str, _loader.Loader]]:
         """Yields each Loader outside the State, with the key under which its position is saved."""
         counts: collections.Counter[int] = collections.Counter()
-        for loader, _ in _loader.live_loaders():
+        for loader, _ in _loader.own_loaders():
             counts[loader._site] += 1
             if not self._is_saved(loader):
                 yield f"{loader._site}/{counts[loader._site]}", loader

@@ -16,8 +16,13 @@ from laststep.torch._data import loader as _loader
 from laststep.torch._data import other_loaders
 from laststep.torch._introspection import heap
 from laststep.torch._sources.settings import belongs_to_a_loader
+from laststep.torch._sources.tracked_loader import owner_of
 
 _OR_EXCLUDE = "If the script restores its position itself, call state.exclude(loader) before join()"
+_MADE_BEFORE_THE_STATE = (
+    "the steps use an iterator from before the State was built, which would start its data again "
+    "after a resume: call iter(loader) after laststep.join()"
+)
 
 
 class UnsavedLoaders:
@@ -33,15 +38,19 @@ class UnsavedLoaders:
         self._drawn: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         """How many batches each iterator or Loader had yielded at `join`."""
         self._drawn.update({each: each._num_yielded for each in _iterators()})
-        self._drawn.update({loader: tracker.drawn for loader, tracker in _loader.live_loaders()})
+        self._drawn.update({loader: tracker.drawn for loader, tracker in _loader.own_loaders()})
+        self._drawn.update({each: each.tracker.drawn for each in other_loaders.adapted})
 
     def check(self) -> None:
         """Raises `UsageError` if the first step has trained on a data loader that is not saved.
 
         It also has each saved Loader check that a resume could continue the script's loop over it.
         """
-        saved_datasets = [each.loader.dataset for each in other_loaders.adapted]
-        for loader, tracker in _loader.live_loaders():
+        adapted = [each for each in other_loaders.adapted if self._is_saved(each)]
+        saved_datasets = [each.inner.dataset for each in adapted]
+        for adapter in adapted:
+            adapter.tracker.check_first_step()
+        for loader, tracker in _loader.own_loaders():
             if self._is_saved(loader):
                 saved_datasets.append(loader.dataset)
                 tracker.check_first_step()
@@ -62,12 +71,16 @@ class UnsavedLoaders:
             # A loader with persistent workers keeps its iterator when the script has dropped it.
             kept = sum(vars(each).get("_iterator") is iterators[at] for each in owners)
             is_held = sys.getrefcount(iterators[at]) > 2 + kept
-            if is_held and not self._is_restored(iterators[at], owners, saved_datasets):
+            if not is_held:
+                continue
+            if mine := [each for each in adapted if _is_made_by(iterators[at], each.inner)]:
+                if not any(each.tracker.drawn > self._drawn.get(each, 0) for each in mine):
+                    raise UsageError(_MADE_BEFORE_THE_STATE)
+            elif not self._is_restored(iterators[at], owners, saved_datasets):
                 raise UsageError(
                     f"a {type(owners[0]).__name__ if owners else 'DataLoader'} feeds the steps and "
-                    "is not in the State, so a resume would start its data again: use "
-                    "laststep.torch.Loader(dataset, batch_size, ...) in its place, and add that, "
-                    f"as in State(..., data=loader). {_OR_EXCLUDE}"
+                    "is not in the State, so a resume would start its data again: add it, as in "
+                    f"State(..., data=loader). {_OR_EXCLUDE}"
                 )
 
     def _has_advanced(self, iterator: Any) -> bool:
@@ -124,6 +137,8 @@ def _accelerate_loaders() -> list[Any]:
 
 def _is_made_by(iterator: Any, loader: Any) -> bool:
     """Returns whether a DataLoader iterator belongs to `loader`, judging by its sampler."""
+    if owner_of(iterator) is loader:
+        return True
     attributes = vars(loader)
     samplers = (attributes.get("sampler"), attributes.get("batch_sampler"))
     return any(each is iterator._index_sampler for each in samplers)

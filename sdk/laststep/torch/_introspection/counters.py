@@ -146,9 +146,11 @@ class ScriptLoop:
                 lazily is not None and not restarts and not (outermost and shared[outermost])
             )
             self.owns_iterator = made_here or not any(shared)
+        # The script gets the iterator of its own DataLoader inside a `map`.
+        is_held = shared[0] or (len(chain) > 1 and type(chain[1]) is map and shared[1])
         for at, wrapper in enumerate(chain):
             self.cycles = self.cycles or type(wrapper) is itertools.cycle
-            counter = self._adopt(wrapper, chain, at < direct and not shared[0], at >= outermost)
+            counter = self._adopt(wrapper, chain, at < direct and not is_held, at >= outermost)
             if counter and id(wrapper) in self._known[place].lasting:
                 self._known[place].counters[counter.identity] = counter
         self._counters |= self._known[place].counters

@@ -109,7 +109,7 @@ class ForStatement:
         for frame in stack():
             if id(frame) == self.frame_id and frame.f_code is self.code:
                 path = _path(self.code, self.line)
-                inside = not path or any(each is path[-1] for each in _path_of(frame))
+                inside = not path or any(each is path[-1] for each in statements_around(frame))
                 return frame if inside else None
         return None
 
@@ -123,7 +123,7 @@ class ForStatement:
         if frame is None or not path:
             return False
         assigned: set[str] = set()
-        for statement in _rest_of_iteration(_path_of(frame)[len(path) - 1 :]):
+        for statement in _rest_of_iteration(statements_around(frame)[len(path) - 1 :]):
             if isinstance(statement, ast.If) and _leaves(statement.body[-1]):
                 if _holds(statement.test, frame, assigned):
                     return True
@@ -151,7 +151,7 @@ def needs_a_batch(frame: FrameType) -> bool:
     Judging by its source, it would if it calls `next()` with no default and outside a `try`, or if
     it yields a last batch after its `for` loop.
     """
-    path = _path_of(frame)
+    path = statements_around(frame)
     if not path or any(isinstance(each, ast.Try) for each in path):
         return False
     if not isinstance(path[-1], ast.For):
@@ -167,7 +167,7 @@ def rest_of_pass(frame: FrameType) -> tuple[list[ast.stmt], bool]:
     If the current line is in no loop, the statements go to the end of the function. The flag is
     then false, which means that the iteration goes on in a calling function.
     """
-    path = _path_of(frame)
+    path = statements_around(frame)
     if not path or isinstance(path[-1], ast.For | ast.While):
         return [], bool(path)
     loops = [at for at, each in enumerate(path) if isinstance(each, ast.For | ast.While)]
@@ -203,10 +203,15 @@ def loop_after_join(frame: FrameType) -> list[ast.stmt]:
     A loop that contains the call of `laststep.join` is passed over, since it is not a training
     loop.
     """
-    for each in _path_of(frame):
-        if isinstance(each, ast.For | ast.While) and not any(map(_joins, ast.walk(each))):
+    for each in statements_around(frame):
+        if isinstance(each, ast.For | ast.While) and not contains_join(each):
             return each.body
     return []
+
+
+def contains_join(statement: ast.stmt) -> bool:
+    """Returns whether a statement, such as a loop, has a call of `laststep.join` in it."""
+    return any(map(_joins, ast.walk(statement)))
 
 
 def _joins(node: ast.AST) -> bool:
@@ -218,7 +223,7 @@ def _yields(statement: ast.stmt) -> bool:
     return any(isinstance(each, ast.Yield | ast.YieldFrom) for each in ast.walk(statement))
 
 
-def _path_of(frame: FrameType) -> list[ast.stmt]:
+def statements_around(frame: FrameType) -> list[ast.stmt]:
     """Returns the statements around the frame's current line, from the outside in."""
     return _path(frame.f_code, frame.f_lineno or 0)
 

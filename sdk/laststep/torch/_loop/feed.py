@@ -10,30 +10,28 @@ from typing import Any
 from laststep.torch._introspection import script
 from laststep.torch._loop.passes import Pass, Passes, Position
 from laststep.torch._loop.tracker import PassTracker
-from laststep.torch._sources.indexed import IndexedSource
+from laststep.torch._sources.interface import Read
 from laststep.torch._sources.settings import ReadMode
-from laststep.torch._sources.streamed import StreamedSource
 
 
 class Feed:
-    """Reads batches from `source` for the script, from where `tracker` says that a pass starts.
+    """Reads batches with `read` for the script, from where `tracker` says that a pass starts.
 
     `convert` is called with each loaded batch and its position, and returns what is yielded.
     """
 
     def __init__(
-        self,
-        source: IndexedSource | StreamedSource,
-        tracker: PassTracker,
-        convert: Callable[[Any, Position], Any],
+        self, read: Read, tracker: PassTracker, convert: Callable[[Any, Position], Any]
     ) -> None:
-        self._source, self._tracker, self._convert = source, tracker, convert
+        self._read, self._tracker, self._convert = read, tracker, convert
 
     def iterate(self) -> Generator[Any, None, None]:
         """Returns the generator that the script gets from `iter(loader)`."""
-        if (registered := self._tracker.register()) is None:
-            return self._repeat_peek()
-        passes, pass_ = registered
+        registered = self._tracker.register()
+        return self._repeat_peek() if registered is None else self.follow(*registered)
+
+    def follow(self, passes: Passes, pass_: Pass) -> Generator[Any, None, None]:
+        """Returns the generator for an `iter(loader)` that is registered as `pass_`."""
         iterator = self._run(passes, pass_)
         self._tracker.follow(pass_, iterator)
         return iterator
@@ -44,8 +42,7 @@ class Feed:
         This serves a look at the data before training, such as `next(iter(loader))`, which has to
         get the same batches after a resume as it did at the run's first start.
         """
-        start = Position(0, self._source.first)
-        for batch, cursor in self._source.read(0, start.cursor, ReadMode(aside=True)):
+        for batch, cursor in self._read(0, self._tracker.first, ReadMode(aside=True)):
             yield self._convert(batch, Position(0, cursor))
 
     def _run(self, passes: Passes, pass_: Pass) -> Generator[Any, None, None]:
@@ -75,7 +72,7 @@ class Feed:
             tracker.finish(passes, pass_, None)
             return
         mode = self._choose_read_mode(pass_, continues)
-        batches = self._source.read(pass_.start.epoch, pass_.start.cursor, mode)
+        batches = self._read(pass_.start.epoch, pass_.start.cursor, mode)
         try:
             with contextlib.closing(batches):
                 for batch, cursor in batches:

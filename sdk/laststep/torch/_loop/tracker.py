@@ -16,12 +16,12 @@ from laststep._runtime import current_job
 from laststep.torch._introspection import script
 from laststep.torch._introspection.counters import HeapSearch, ScriptLoop
 from laststep.torch._loop.checks import LoopChecks
+from laststep.torch._loop.epoch_count import EpochCount
 from laststep.torch._loop.epoch_start import EpochStart
 from laststep.torch._loop.passes import Pass, Passes, Position
 from laststep.torch._loop.prefetch import PrefetchTracker
 from laststep.torch._loop.thread_relay import ThreadRelay
-from laststep.torch._sources.indexed import IndexedSource
-from laststep.torch._sources.streamed import StreamedSource
+from laststep.torch._sources.interface import Source
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,10 @@ class PassTracker:
     Loader itself allows for its own prefetching.
     """
 
-    def __init__(self, source: IndexedSource | StreamedSource) -> None:
+    def __init__(self, source: Source) -> None:
         self._source = source
+        self.first = source.first
+        """The cursor at the start of the first epoch."""
         self._lock = threading.RLock()
         self.joined = False
         """Whether the Loader is an item of a State that has joined the job."""
@@ -55,6 +57,8 @@ class PassTracker:
         self.served_several_steps = False
         """Whether more than one step has called `iter()` or drawn a batch."""
         self._in_loop = False
+        self._state: Callable[[], Any] = lambda: None
+        """A weak reference to the State that has joined, since a process may run several jobs."""
         self._keeps_iterators = False
         """Whether the script uses one iterator in several steps, for a Loader outside the State."""
         self._loaded = threading.Event()
@@ -91,6 +95,7 @@ class PassTracker:
         self._received: Pass | None = None
         """The `iter(loader)` from which the training thread last received a batch for its steps."""
         self._checks.restart(saved)
+        self._epochs = EpochCount(saved.get("epochs"))
 
     def on_join(self) -> None:
         """Starts to track which batches the training steps use, when `laststep.join` is called.
@@ -112,6 +117,7 @@ class PassTracker:
         It also records the state that the script starts from, and unblocks the prefetching threads
         that have been waiting for the load.
         """
+        self._state = weakref.ref(current_job.state())
         try:
             self._source.after_join()
             self._epoch_start.after_join()
@@ -127,6 +133,9 @@ class PassTracker:
         if self.joined:
             self._passes.forget_evaluation()
             self._epoch_start.loop_starts()
+        if self.joined and self._state() is current_job.state():
+            self._source.loop_starts()
+            self._epochs.loop_starts()
 
     def _now(self) -> tuple[int | None, bool]:
         """Returns the job's step count, and whether the training loop has begun."""
@@ -151,7 +160,10 @@ class PassTracker:
             in_set_up = not (passes.any_step or current_job.is_in_an_iteration())
             if in_set_up and site in self._saved.get("looks", ()):
                 return None
-            return passes, self._begin(site, ScriptLoop(self._heap_searches))
+            pass_ = self._begin(site, ScriptLoop(self._heap_searches))
+            if self.joined and not passes.any_step and pass_.trains:
+                self._epochs.note_loops(frames)
+            return passes, pass_
 
     def follow(self, pass_: Pass, iterator: Generator[Any, None, None]) -> None:
         """Notes the generator that the script holds for `pass_`, to find its loop by that later."""
@@ -217,6 +229,7 @@ class PassTracker:
             used_up = True  # no job counts the steps, and this was more than a peek at one batch
         pass_ = self._passes.begin(site, step, torch.is_grad_enabled(), used_up)
         pass_.loop, pass_.made_at = script_loop, self._now()
+        self._epochs.note_iterator(pass_)
         self._has_trained |= pass_.trains and self.joined
         self.served_several_steps |= bool(old and old.made_at and old.made_at[0] != step)
         pass_.follows_unused = bool(old and at_end and not old.started and not used_up)
@@ -320,6 +333,8 @@ class PassTracker:
             self._checks.check_first_step(pass_, self._relay)
             if pass_ and pass_.started:
                 self._prefetch.first_step_ends()
+                if not (pass_.end or self._checks.script_reads_epoch):
+                    self._epochs.check(pass_)
 
     def epoch(self) -> int:
         """Returns the epoch of the batches that the steps are using."""
@@ -393,6 +408,7 @@ class PassTracker:
         if not self.joined:
             return position, {}
         script_loop = self._saved.get("loop") if position is self._passes.origin else None
+        is_resuming = bool(script_loop and not script_loop.get("by_next"))
         if pass_ is not None and position.epoch == pass_.start.epoch and not script_loop:
             script_loop = pass_.loop.describe(position.batches)
             script_loop |= {
@@ -406,6 +422,7 @@ class PassTracker:
         ahead = self._prefetch.ahead(step) if self._received else self._prefetch.depth
         return position, {
             "loop": script_loop,
+            "epochs": self._epochs.describe(pass_ if script_loop else None, is_resuming),
             "looks": sorted(self._passes.peek_sites),
             "ahead": ahead,
             "per_step": self._prefetch.per_step,

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
+from torch.utils.data import IterableDataset
 
 from laststep.torch._sources.checksums import CODE_TYPES, sample_checksum
 from laststep.torch._sources.held_generators import HeldGenerators
@@ -147,14 +148,34 @@ def shuffles_without_a_seed(root: Any) -> bool:
 
     Such a stream has shuffled its shards when it was built, so its generator cannot restore that.
     """
-    for _, each in _containers(root):
-        for _, element in _entries(each):
-            if is_hugging_face(element):
-                bits = getattr(_container(element).get("generator"), "bit_generator", None)
-                entropy = getattr(getattr(bits, "seed_seq", None), "entropy", None)
-                if isinstance(entropy, int) and entropy >= 2**64:
-                    return True
-    return False
+    seeds = (
+        getattr(each.bit_generator, "seed_seq", None) for each in hugging_face_generators(root)
+    )
+    entropies = (getattr(each, "entropy", None) for each in seeds)
+    return any(isinstance(each, int) and each >= 2**64 for each in entropies)
+
+
+def hugging_face_generators(root: Any) -> list[Any]:
+    """Returns the NumPy generators with which the Hugging Face streams in `root` shuffle."""
+    elements = (one for _, each in _containers(root) for _, one in _entries(each))
+    found = (_container(each).get("generator") for each in elements if is_hugging_face(each))
+    return [each for each in found if hasattr(each, "bit_generator")]
+
+
+def stream_parts(stream: Any, path: str = "", depth: int = 8) -> dict[str, Any]:
+    """Returns a stream, the streams inside it and its stages that count epochs, each by its path.
+
+    The stream itself has the empty path. WebDataset's `detshuffle` is an example of such a stage.
+    """
+    found = {path: stream}
+    for name, value in getattr(stream, "__dict__", {}).items() if depth else ():
+        is_list = type(value) in (list, tuple) and len(value) <= _MAX_FOLLOWED
+        for at, each in enumerate(value if is_list else [value]):
+            attributes = getattr(each, "__dict__", {})
+            is_part = isinstance(each, IterableDataset) or type(attributes.get("epoch")) is int
+            if is_part and type(attributes) is dict and each is not stream:
+                found |= stream_parts(each, f"{path}/{name}/{at}", depth - 1)
+    return found
 
 
 def is_hugging_face(value: Any) -> bool:

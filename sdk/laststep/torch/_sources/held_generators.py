@@ -156,7 +156,8 @@ class DrawLog:
         self._generators.restore(self._left)
         try:
             for _ in range(times):
-                self._generators.restore(self._entries.get(self._calls, {}))
+                if entry := self._entries.get(self._calls):
+                    self._generators.restore(entry)
                 self._calls += 1
                 result = function()
             return result

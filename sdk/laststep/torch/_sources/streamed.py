@@ -75,6 +75,9 @@ class StreamedSource:
                 "order: give shuffle() a seed, the same on every rank"
             )
 
+    def loop_starts(self) -> None:
+        """Does nothing, since the script's set-up code cannot disturb a loaded position."""
+
     def batch_count(self) -> int:
         """Returns the number of batches in a whole epoch, if the dataset has a length."""
         if not hasattr(self._settings.dataset, "__len__"):

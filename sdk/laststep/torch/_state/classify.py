@@ -10,7 +10,7 @@ from torch import nn
 
 from laststep.torch._changes.digests import generator_state
 from laststep.torch._changes.schedules import is_scheduler
-from laststep.torch._data import other_loaders
+from laststep.torch._data import accelerator_items, other_loaders
 from laststep.torch._state.deepspeed import engine as deepspeed
 from laststep.torch._state.items import (
     AttributesOf,
@@ -29,13 +29,17 @@ from laststep.torch._state.optimizers import Parameters, optimizer_item
 def items_of(name: str, value: Any, parameters: Parameters) -> Iterator[Item]:
     """Yields the items that save and restore one argument of `State`, picking their class by type.
 
-    That is one item, unless `value` is a DeepSpeed engine or a container of stateful objects.
-    `parameters` lets an optimizer look up its parameters' names. Raises `TypeError` for a value
-    that cannot be restored in place.
+    That is one item, unless `value` is an Accelerator, a DeepSpeed engine or a container of
+    stateful objects. `parameters` lets an optimizer look up its parameters' names. Raises
+    `TypeError` for a value that cannot be restored in place.
     """
     if isinstance(value, AttributesOf):
         yield (item := AttributesOnly(name, value))
         item.optional = True
+        return
+    if accelerator_items.is_accelerator(value):
+        for key, part in accelerator_items.parts_of(value).items():
+            yield from items_of(f"{name}/{key}", part, parameters)
         return
     if deepspeed.is_engine(value):
         yield from deepspeed.items_of_engine(name, value, parameters)

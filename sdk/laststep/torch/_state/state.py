@@ -59,6 +59,9 @@ class State(Adapter):
     - an optimizer, including `ZeroRedundancyOptimizer`;
     - any other object with `state_dict` and `load_state_dict`, such as a scheduler, a `GradScaler`
       or a `Loader`, provided that `state_dict` uses no collective;
+    - a `DataLoader`, torchdata's `StatefulDataLoader`, a loader that Accelerate has prepared, or
+      WebDataset's `WebLoader`;
+    - an `Accelerator`, which stands for all that it has prepared or registered;
     - a tensor, or a random number generator of torch, NumPy or `random`;
     - a dict or list of plain values, such as counters, which the script reads and writes through
       that dict or list;
@@ -76,8 +79,8 @@ class State(Adapter):
             data-parallel ranks from its items.
 
     Raises:
-        TypeError: An item cannot be saved or restored in place. Examples are a bare number, a
-            plain `DataLoader` and a module on the meta device.
+        TypeError: An item cannot be saved or restored in place. Examples are a bare number
+            and a module on the meta device.
         ValueError: Two items have the same name.
         UsageError: The data-parallel ranks are named in a way that is ambiguous or contradicts a
             `Loader`, or DDP has a setting with which no resume can be exact.

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
+from laststep.torch._sources.dataset_state import stream_parts
 from laststep.torch._sources.held_generators import HeldGenerators
 
 WorkerState = dict[str, Any]
@@ -81,6 +82,8 @@ class _Worker:
         self._init, self._first_state = arguments["init_fn"], state
         roots = {"dataset": self._dataset, "collate_fn": arguments["collate_fn"]}
         self._generators = HeldGenerators(roots, with_globals=True)
+        is_stream = isinstance(self._dataset, IterableDataset)
+        self._streams = stream_parts(self._dataset) if is_stream else {}
         self._first_counters = self._counters()
         self._searched = False
 
@@ -123,11 +126,16 @@ class _Worker:
 
     def _counters(self) -> dict[str, int]:
         """Returns the integer attributes of an `IterableDataset`, such as a count of its epochs."""
-        stream = self._dataset if isinstance(self._dataset, IterableDataset) else None
-        attributes = getattr(stream, "__dict__", {})
-        return {name: value for name, value in attributes.items() if type(value) is int}
+        return {
+            f"{path}/{name}" if path else name: value
+            for path, part in self._streams.items()
+            for name, value in getattr(part, "__dict__", {}).items()
+            if type(value) is int
+        }
 
     def _restore(self, state: WorkerState) -> None:
         self._generators.restore(state["generators"])
-        for name, value in (self._first_counters | state["counters"]).items():
-            vars(self._dataset)[name] = value
+        for key, value in (self._first_counters | state["counters"]).items():
+            path, _, name = key.rpartition("/")
+            if path in self._streams:
+                vars(self._streams[path])[name] = value

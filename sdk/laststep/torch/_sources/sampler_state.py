@@ -9,13 +9,16 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset
 
+from laststep.torch._sources.dataset_state import stream_parts
+
 
 class SamplerState:
     """Tracks the integers and index lists in a DataLoader's samplers and its `IterableDataset`."""
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
-        self._is_stream = isinstance(loader.dataset, IterableDataset)
+        is_stream = isinstance(loader.dataset, IterableDataset)
+        self._streams = stream_parts(loader.dataset) if is_stream else {}
         self._as_built = self._attributes()
         self._built_names = {
             (path, name) for path, owner in self._owners().items() for name in vars(owner)
@@ -28,6 +31,17 @@ class SamplerState:
         """
         built, now = self._as_built, self._attributes()
         edited = {key: now[key] for key in built if key in now and not _equal(built[key], now[key])}
+        return edited | self._added_counters()
+
+    def changed_counters(self) -> dict[tuple[str, str], int]:
+        """Returns the integers among the results of `changed`, without comparing any index list."""
+        owners = self._owners()
+        edited = {
+            (path, name): now
+            for (path, name), built in self._as_built.items()
+            if type(now := getattr(owners.get(path), "__dict__", {}).get(name)) is int
+            if not _equal(built, now)
+        }
         return edited | self._added_counters()
 
     def restore(self, changed: Mapping[tuple[str, str], Any]) -> None:
@@ -57,7 +71,7 @@ class SamplerState:
 
     def _owners(self) -> dict[str, Any]:
         """Returns the samplers and any `IterableDataset`, which may keep state between epochs."""
-        found = {"dataset": self._loader.dataset} if self._is_stream else {}
+        found = {f"dataset{path}": part for path, part in self._streams.items()}
         path, sampler = "sampler", self._loader._index_sampler
         while sampler is not None and not any(sampler is each for each in found.values()):
             found[path] = sampler
