@@ -101,6 +101,17 @@ def test_each_save_has_the_frozen_weights_of_its_own_step(save):
     assert frozen_files(saves[-1][0]) == frozen_files(saves[-2][0]) != set()
 
 
+def test_the_memory_tier_keeps_no_file_of_weights_that_are_trained_now(tmp_path):
+    state = State(model=(model := build()))
+    state.use_memory_tier(tmp_path)
+    for step, kept in (1, 1), (2, 0):
+        checkpoint = dataclasses.replace(checkpoint_at(tmp_path / f"step-{step}"), memory=tmp_path)
+        state.save(checkpoint).result()
+        assert len(list((tmp_path / shared_memory.POOL).rglob("*-frozen-*"))) == kept
+        model.requires_grad_(True)
+    shared_memory.clear(tmp_path)
+
+
 def test_another_base_model_does_not_get_the_earlier_file(save):
     save(State(model=build()), 1)
 

@@ -37,6 +37,11 @@ def transfer(folder, source, target, blocking=False):
     State(**target).load(checkpoint_at(folder))
 
 
+def numbers(dtype):
+    is_packed = dtype == torch.float4_e2m1fn_x2  # to which torch cannot convert
+    return torch.arange(7).byte().view(dtype) if is_packed else torch.arange(7).to(dtype)
+
+
 def awkward_values():
     grid = torch.randn(300, 70, 3)
     return {
@@ -53,7 +58,7 @@ def awkward_values():
         "scalar": torch.tensor(3),
         "conjugate": torch.randn(3, dtype=torch.complex64).conj(),
         "sparse": torch.eye(3).to_sparse(),
-        "types": [torch.arange(7).to(dtype) for dtype in CODES],
+        "types": [numbers(dtype) for dtype in CODES],
     }
 
 
@@ -218,7 +223,7 @@ def test_files_are_declared_and_are_real_safetensors(tmp_path, monkeypatch, bloc
             return write(descriptor, data[:5000])
 
         monkeypatch.setattr(os, "write", no_direct_writes)
-    values = {str(dtype): torch.arange(7).to(dtype) for dtype in CODES}
+    values = {str(dtype): numbers(dtype) for dtype in CODES}
     values["large"] = torch.randn(3001, 37).T
     checkpoint = checkpoint_at(tmp_path, blocking=blocking)
     State(values=values).save(checkpoint).result()

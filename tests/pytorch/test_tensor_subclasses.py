@@ -128,7 +128,9 @@ def test_quantized_shards_load_only_at_their_size(tmp_path):
         export_model(tmp_path, tmp_path / "model.safetensors")
 
 
-@pytest.mark.parametrize("name", ["float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu"])
+@pytest.mark.parametrize(
+    "name", ["float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2"]
+)
 def test_a_newer_dtype_is_restored_and_exported(tmp_path, name):
     def build(codes):
         module = holding(codes.view(getattr(torch, name)))

@@ -57,6 +57,7 @@ class Writer:
         self._frozen = FrozenWeights()
         self._frozen_staging = Staging()
         """The memory from which frozen weights are written, which is freed once they are linked."""
+        self._had_frozen = False
         self._memory: Path | None = None
         """The root of the memory tier, if the job's saves may go there and are this State's."""
         self._last: BackgroundWrite | None = None
@@ -77,6 +78,7 @@ class Writer:
         """
         training, self._is_prepared = self._is_prepared, True
         unchanged, share = self._frozen.separate(share)
+        self._had_frozen |= bool(unchanged)
         files, device = plan_files(share), _cuda_device(share)
         size, memory = _starts(files)[-1], self._memory
         if memory is None or (pool := Pool.of(memory)) is None:
@@ -124,6 +126,9 @@ class Writer:
         # on the host are checked later, in their copies.
         _check_finite(checkpoint, [each for each in share if not each.data.is_cpu])
         unchanged, share = self._frozen.separate(share)
+        if self._memory and self._had_frozen and not unchanged:
+            _keep_in_memory(self._memory, [])  # frees the files of weights that are trained now
+        self._had_frozen |= bool(unchanged)
         write_frozen = self._place_frozen(checkpoint, unchanged) if unchanged else None
         write: _Write | None
         if checkpoint.memory and (pool := Pool.of(checkpoint.memory)):

@@ -16,7 +16,11 @@ from laststep.torch._parallel.ranks import rank_and_world_size
 from laststep.torch._state.classify import items_of, parameters_in
 from laststep.torch._state.deepspeed import engine as deepspeed
 from laststep.torch._state.items import AttributesOnly, Generator, Item, Module
-from laststep.torch._state.optimizers import OpaqueOptimizer, optimizer_item
+from laststep.torch._state.optimizers import (
+    OpaqueOptimizer,
+    optimizer_item,
+    without_random_rounding,
+)
 from laststep.torch._state.run_changes import attributes_of, held_objects
 
 _DIFFERENCES_SHOWN = 20
@@ -88,10 +92,12 @@ class ItemSet:
         ranks. `only` names the items to encode, if not all.
         """
         tensors = tensors or Collector(*rank_and_world_size())
+        optimizers = (item.value for item in self.all if isinstance(item, OpaqueOptimizer))
+        scopes = without_random_rounding(scopes or {}, optimizers)
         items: dict[str, Any] = {}
         for item in self.all if only is None else only:
             tensors.adding_weights = isinstance(item, Module | OpaqueOptimizer)
-            items[item.name] = {"kind": item.kind, "value": item.save(tensors, scopes or {})}
+            items[item.name] = {"kind": item.kind, "value": item.save(tensors, scopes)}
             items[item.name] |= {"optional": True} if item.optional else {}
         tensors.adding_weights = False
         return items, tensors

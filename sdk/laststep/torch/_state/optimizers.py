@@ -143,7 +143,8 @@ class BitsAndBytesOptimizer(OpaqueOptimizer):
     def _scope(self, scopes: Scopes) -> Scope:
         trained = [each for each in self._parameters() if self.value.state.get(each)]
         is_replicated = all(scopes.get(id(each)) is Scope.REPLICATED for each in trained)
-        return Scope.REPLICATED if is_replicated else Scope.OWN
+        # Not `REPLICATED`: ranks of an earlier release in the job would divide those otherwise.
+        return Scope.FIRST if trained and is_replicated else Scope.OWN
 
     def load(self, saved: Any, tensors: Restorer) -> None:
         """Restores the groups' settings and each parameter's state, in place."""
@@ -380,6 +381,13 @@ def optimizer_item(name: str, optimizer: Any, parameters: Parameters) -> OpaqueO
         return BitsAndBytesOptimizer(name, optimizer, parameters)
     has_usual_state = type(optimizer).state_dict is torch.optim.Optimizer.state_dict
     return (Optimizer if has_usual_state else OpaqueOptimizer)(name, optimizer, parameters)
+
+
+def without_random_rounding(scopes: Scopes, optimizers: Iterable[Any]) -> Scopes:
+    """Returns `scopes` without the parameters that torchao rounds at random on each rank."""
+    groups = (g for o in optimizers if vars(o).get("bf16_stochastic_round") for g in o.param_groups)
+    rounded = {id(p) for group in groups for p in group["params"] if p.dtype == torch.bfloat16}
+    return {key: each for key, each in scopes.items() if key not in rounded} if rounded else scopes
 
 
 @contextlib.contextmanager
