@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from laststep._telemetry import graph_capture
 from laststep.torch._checkpoint.tensors import as_bytes_if_packed, is_flat
 from laststep_common.formats.tensor_files import BLOCK, padded
 
@@ -81,7 +82,7 @@ class Buffer:
         start = len(self._pinned) * PIN_BYTES
         length = min(PIN_BYTES, len(self.view) - start)
         # torch's own pinned allocator rounds sizes up to a power of two.
-        with torch.cuda.device(device):
+        with graph_capture.relaxed(), torch.cuda.device(device):
             status = int(_runtime().cudaHostRegister(self.address + start, length, 0))
         if status:
             warnings.warn(
@@ -159,7 +160,8 @@ def _pin(reference: weakref.ref[Buffer], device: torch.device) -> None:
 
 def _unpin(addresses: list[int], _: memoryview, pid: int) -> None:
     for address in addresses if pid == os.getpid() else ():
-        _runtime().cudaHostUnregister(address)
+        with graph_capture.relaxed():
+            _runtime().cudaHostUnregister(address)
 
 
 def _within_chunks(position: int, data: torch.Tensor) -> Iterator[tuple[int, torch.Tensor]]:
