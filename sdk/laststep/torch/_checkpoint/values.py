@@ -59,6 +59,8 @@ def encode(value: Any, path: str, tensors: Collector, scope: Scope = Scope.OWN) 
         return {"$sparse": encode(parts, path, tensors)}
 
     def each(values: Any) -> list[Any]:
+        if set(map(type, values)) == {int}:  # such as the 625 numbers of Python's generator
+            return list(values)
         return [encode(one, f"{path}/{i}", tensors, scope) for i, one in enumerate(values)]
 
     if isinstance(value, Mapping):
