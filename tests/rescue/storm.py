@@ -20,8 +20,9 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from benchmarks.paced.on_laststep import OnLaststep, installed_cluster
+from benchmarks.paced.on_laststep import PRELOAD, OnLaststep, installed_cluster
 from tests.e2e.harness import links
+from tests.e2e.harness.background import watching
 from tests.pytorch.ranks import run_ranks
 from tests.rescue.models import Training
 
@@ -29,7 +30,7 @@ WORKERS = 3
 STEP_SECONDS = 0.05
 WARM_STEPS = 6
 """The steps of an attempt before its fault. Partners know each other's pieces after the second."""
-WEIGHTS = {"kill": 55, "power cut": 30, "partition": 8, "two nodes": 5, "freeze": 2}
+WEIGHTS = {"kill": 86, "power cut": 8, "partition": 3, "two nodes": 2, "freeze": 1}
 
 
 def progress(job, attempt):
@@ -39,10 +40,15 @@ def progress(job, attempt):
     return min(pairs) if len(pairs) == WORKERS else None
 
 
-def await_training(job, attempt):
+def is_prepared(records):
+    reports = records.member_reports()
+    return all(r.token == records.attempt.token and r.rescue and r.rescue.is_ready for r in reports)
+
+
+def await_training(job, records, attempt):
     """Returns the step that the attempt resumed, once it is prepared for a fault."""
     job.until(lambda: (now := progress(job, attempt)) and now[1] >= now[0] + WARM_STEPS)
-    job.until(lambda: (job.status.get("lossProtection") or {}).get("by") == "Rescue")
+    assert records.wait_for(is_prepared, job.cluster.patience)
     return progress(job, attempt)[0]
 
 
@@ -85,13 +91,13 @@ def undisturbed(steps):
     return f"{steps} {training.digest()}"
 
 
-def strike(job, faults, draws):
+def strike(job, records, faults, draws):
     """Returns the finished steps that each fault has cost, by the kind of fault."""
     costs = collections.defaultdict(list)
-    await_training(job, 1)
+    await_training(job, records, 1)
     for attempt, kind in enumerate(draws.choices([*WEIGHTS], WEIGHTS.values(), k=faults), 1):
         with fault(job, kind, draws):
-            resumed = await_training(job, attempt + 1)
+            resumed = await_training(job, records, attempt + 1)
         costs[kind].append(max(progress(job, attempt)[1] - resumed, 0))
         print(f"{attempt}: {kind} before step {resumed + 1} cost {costs[kind][-1]}", flush=True)
     return costs
@@ -108,11 +114,14 @@ def main():
     print(f"seed {args.seed}", flush=True)
     checkpoint = {"path": "/shared/job/checkpoints", "keep": 2, "rescue": "Always"}
     spec = {"workers": WORKERS, "checkpoint": checkpoint, "maxFailures": args.faults}
+    # A kill that counts as a failure would soon cost a new pod, and most of the run's time.
+    spec |= {"exitCodes": {"free": [137]}, "preload": [*PRELOAD, "torch.distributed.fsdp"]}
     with installed_cluster(None, nodes=WORKERS + 2) as cluster:
         job = OnLaststep(cluster, "job", 0, 0, "tests.rescue.storm_trainer", **spec)
         (job.folder / "delay").write_text("0")
         job.apply()
-        costs = strike(job, args.faults, random.Random(args.seed))
+        with watching(job) as records:
+            costs = strike(job, records, args.faults, random.Random(args.seed))
         (job.folder / "finish").touch()
         steps = job.await_phase("Succeeded")["step"]
         endings = [(job.folder / f"end-{rank}").read_text() for rank in range(WORKERS)]
