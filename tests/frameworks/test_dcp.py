@@ -32,3 +32,15 @@ def test_the_example_resumes_exactly_and_so_does_a_job_that_starts_from_its_expo
     branch = run_example("dcp", tmp_path / "branch", spec=spec)
 
     assert (resumed_at(branch), outcome(branch)) == ([24], outcome(run))
+
+
+def test_a_scripts_own_async_saves_go_through_the_memory_tier(tmp_path):
+    command = ["python", "tests/frameworks/scripts/own_dcp_calls.py"]
+    spec = {"checkpoint": {"peerCopies": "Always", "everySteps": 4}}
+
+    run = run_example("dcp", tmp_path, command=command, spec=spec, preempt_at=["17:1"])
+
+    assert resumed_at(run) == [18]
+    assert "in memory: True" in run.output
+    assert set(run.printed(r"total: (\[.*?\])")) == {str([435.0 + n for n in range(5)])}
+    assert run.checkpoints()[-1]["step"] == 30

@@ -46,6 +46,9 @@ class Adapter:
     saves_alone: bool = False
     """Whether `save` uses no collective, so that one rank may skip a frequent save."""
 
+    keeps_ddp_order: bool = True
+    """Whether the state itself saves the order of DDP's gradient buckets. If not, the job does."""
+
     def use_memory_tier(self, folder: Path) -> None:
         """Learns that saves may go to the memory tier in `folder`. It is called before `prepare`.
 

@@ -36,7 +36,8 @@ class Checkpointer:
     def __init__(self, state: State, session: RankSession) -> None:
         self._state, self._session, self._rank = state, session, session.rank
         self._lockstep = Lockstep(state, session.world_size, session.token)
-        self._ddp_order = None if isinstance(state, Adapter) else DdpOrder()
+        keeps_order = isinstance(state, Adapter) and state.keeps_ddp_order
+        self._ddp_order = None if keeps_order else DdpOrder()
         self.sequences = Sequences()
         self._backlog = Backlog(session)
         self.memory_tier = MemoryTier(state, session)

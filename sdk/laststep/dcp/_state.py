@@ -59,7 +59,7 @@ class State(Adapter):
         ```
     """
 
-    needs_shared_directory = False
+    needs_shared_directory = keeps_ddp_order = False
     allows_frequent_saves = True
 
     def __init__(
@@ -69,6 +69,8 @@ class State(Adapter):
         self._model: Any = state_dict.get("model") if model is None else model
         self._writer, self._generators = Writer(), GlobalGenerators()
         self._plan: Plan | None = None
+        self._built: dict[str, Any] | None = None
+        """The values for which a load is planned, until training starts."""
         self._peers: Peers | None = None
         self._has_stepped = self._has_loaded = self._loop_has_started = False
 
@@ -98,6 +100,7 @@ class State(Adapter):
 
     def prepare(self) -> None:
         """Plans the saves after the first step, and allocates their memory in the background."""
+        self._built = None
         if not (self._has_stepped or self._has_loaded):
             return  # the optimizer has no state yet
         is_first, planner = self._plan is None, self._planner()
@@ -171,7 +174,9 @@ class State(Adapter):
         """Has the sidecar fetch only the files that this rank will load. The job calls this."""
         reader = StorageReader(fetch([group(rank % writers, kind) for kind in (INDEX, PLAIN)]))
         metadata, planner = reader.read_metadata(), DefaultLoadPlanner()
-        planner.set_up_planner(self._values(), metadata)
+        # Only once, since a `state_dict` may use a collective, and ranks may be asked unequally.
+        self._built = self._built or self._values()
+        planner.set_up_planner(self._built, metadata)
         fetch([group(writer, PLAIN) for writer in reader.writers(planner.create_local_plan())])
         return True
 
