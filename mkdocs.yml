@@ -67,6 +67,8 @@ nav:
           - how-to/scripts/resume-lightning.md
           - how-to/scripts/resume-megatron.md
           - how-to/scripts/resume-jax.md
+          - how-to/scripts/resume-dcp.md
+          - how-to/scripts/resume-torchtitan.md
           - how-to/scripts/write-the-loop.md
           - how-to/scripts/keep-the-best.md
           - how-to/scripts/save-your-own-state.md

@@ -35,6 +35,8 @@ PIN = Path(__file__).with_name("surface.txt")
 LIBRARY = [
     "laststep",
     *(f"laststep.{each}" for each in ("batching", "torch", "jax", "lightning", "transformers")),
+    "laststep.dcp",
+    "laststep.torchtitan",
 ]
 
 _MADE_BY_US = ".Job", ".Attachment", ".MicroBatch"

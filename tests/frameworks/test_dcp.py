@@ -1,6 +1,5 @@
 """Whole jobs on `laststep.dcp.State`, and jobs that start from a DCP folder."""
 
-import os
 import subprocess
 import sys
 
@@ -27,7 +26,7 @@ def test_the_example_resumes_exactly_and_so_does_a_job_that_starts_from_its_expo
 
     [saved] = run.directory.glob("step-000000024-*")
     subprocess.run([*LASTSTEP, "export", "--dcp", saved, tmp_path / "step-24"], check=True)
-    assert ".metadata" in os.listdir(tmp_path / "step-24")
+    assert (tmp_path / "step-24/.metadata").is_file()
     spec = starting_from("dcp", tmp_path / "step-24")
     branch = run_example("dcp", tmp_path / "branch", spec=spec)
 
