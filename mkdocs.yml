@@ -61,6 +61,7 @@ nav:
           - how-to/scripts/resume-pytorch.md
           - how-to/scripts/resume-data-loading.md
           - how-to/scripts/use-a-device-mesh.md
+          - how-to/scripts/resume-accelerate.md
           - how-to/scripts/resume-transformers.md
           - how-to/scripts/resume-peft-and-trl.md
           - how-to/scripts/resume-quantized-training.md

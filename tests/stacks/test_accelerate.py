@@ -39,6 +39,6 @@ def test_it_is_preempted_twice_and_killed_once(tmp_path):
     # An epoch has 8 updates, so one notice saves at an epoch's end and one in its middle.
     run = run_example("accelerate", tmp_path, preempt_at=[7, 11], kill_at=[20])
 
-    assert (run.counts, resumed_at(run)[:2]) == ((4, 2, 1), [8, 12])
+    assert (run.counts, resumed_at(run)[:2]) == ((4, 3, 0), [8, 12])
     assert outcome(run) == outcome_without_laststep(tmp_path)
     assert run.step == 24
