@@ -66,6 +66,7 @@ nav:
           - how-to/scripts/resume-peft-and-trl.md
           - how-to/scripts/resume-quantized-training.md
           - how-to/scripts/resume-lightning.md
+          - how-to/scripts/resume-deepspeed.md
           - how-to/scripts/resume-megatron.md
           - how-to/scripts/resume-jax.md
           - how-to/scripts/resume-dcp.md

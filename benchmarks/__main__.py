@@ -14,6 +14,7 @@ NAMES = (
     "loader_resume",
     "sync",
     "calm",
+    "stacks",
     "false_alarms",
     "restart",
     "handover",

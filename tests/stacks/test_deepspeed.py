@@ -1,13 +1,14 @@
 """A State saves and restores a real DeepSpeed engine, or refuses it by name."""
 
-import json
-
 import pytest
 from safetensors.numpy import load_file
 
 from laststep_cli.export import export_model
+from tests.frameworks.examples import run_example
+from tests.frameworks.outcomes import outcome, resumed_at
 from tests.stacks.environments import stack_variables
-from tests.stacks.rank_processes import run_ranks
+from tests.stacks.rank_processes import run_cases, run_ranks
+from tests.stacks.without_laststep import original, outcome_in
 
 ENGINES = "tests/stacks/scripts/deepspeed_engines.py"
 STAGES = range(4)
@@ -23,16 +24,30 @@ def variables():
     return stack_variables("deepspeed") | {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1"}
 
 
-def run_cases(folder, ranks, *cases):
-    """Returns a function that gives the result of one of the script's cases."""
-    run_ranks([ENGINES, folder, *cases], ranks, variables())
-    outcomes = json.loads((folder / "outcomes.json").read_text())
+@pytest.mark.parametrize("stage", STAGES)
+def test_the_example_ends_as_it_does_without_laststep(stage, tmp_path):
+    args = [f"--stage={stage}"]
+    expected = outcome_in(run_ranks([original("deepspeed", tmp_path), *args], 2, variables()))
+    # Stage 3 runs the manifest as it is. The others are forked, which spares most imports.
+    forked = {
+        "command": ["python", "examples/deepspeed/train.py"],
+        "spec": {"workers": 1, "ranksPerWorker": 2, "preload": ["deepspeed", "laststep.torch"]},
+    }
 
-    def result_of(case):
-        assert "error" not in outcomes[case], outcomes[case]["error"]
-        return outcomes[case]["result"]
+    # The saves fall after an update in mid-epoch, and between two updates at an epoch's end.
+    run = run_example(
+        "deepspeed",
+        tmp_path,
+        args=args,
+        env=variables(),
+        preempt_at=[5, 15],
+        kill_at=[27],
+        **({} if stage == 3 else forked),
+    )
 
-    return result_of
+    assert (run.counts, resumed_at(run)[:2]) == ((4, 3, 0), [6, 16])
+    assert outcome(run) == expected
+    assert expected[0] == 10
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +57,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def result_of(folder):
-    return run_cases(folder, 2)
+    return run_cases([ENGINES], folder, 2, variables())
 
 
 @pytest.mark.parametrize("case", EXACT)
@@ -88,6 +103,10 @@ def test_an_engine_without_an_optimizer_gets_its_weights_back(result_of):
     assert result_of("reference_model") is True
 
 
+def test_a_new_run_takes_the_weights_of_another_stage(result_of):
+    assert result_of("weights_alone") is True
+
+
 def test_export_joins_the_partitions_of_zero_3(result_of, folder, tmp_path):
     export_model(folder / "for_export", path := tmp_path / "model.safetensors", "engine")
 
@@ -95,7 +114,7 @@ def test_export_joins_the_partitions_of_zero_3(result_of, folder, tmp_path):
 
 
 def test_only_stage_0_follows_a_change_of_size(result_of, folder):
-    alone = run_cases(folder, 1, "resized-0", "resized-1", "resized-3")
+    alone = run_cases([ENGINES], folder, 1, variables(), "resized-0", "resized-1", "resized-3")
 
     assert alone("resized-0") == 3
     assert "the partitions of DeepSpeed's ZeRO stage 1" in alone("resized-1")

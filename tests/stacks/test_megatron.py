@@ -67,3 +67,7 @@ def test_a_run_starts_at_another_split_or_from_weights_alone(result_of, case):
 
 def test_a_split_that_the_optimizer_cannot_follow_is_refused(result_of):
     assert "tensor-parallel size is 1 in the checkpoint, and 2" in result_of("resplit-by-default")
+
+
+def test_the_pytorch_state_names_the_one_for_megatron(result_of):
+    assert "laststep.megatron.State" in result_of("torch-state")

@@ -37,9 +37,14 @@ class Run:
         tensor_parallel.model_parallel_cuda_manual_seed(seed)
         dtype = torch.bfloat16 if bf16 else torch.float32
         config = TransformerConfig(
-            num_layers=2, hidden_size=8, num_attention_heads=2,
-            tensor_model_parallel_size=tp, pipeline_model_parallel_size=pp,
-            bf16=bf16, params_dtype=dtype, pipeline_dtype=dtype,
+            num_layers=2,
+            hidden_size=8,
+            num_attention_heads=2,
+            tensor_model_parallel_size=tp,
+            pipeline_model_parallel_size=pp,
+            bf16=bf16,
+            params_dtype=dtype,
+            pipeline_dtype=dtype,
             gated_linear_unit=True,
         )
         self.bare = GPTModel(

@@ -11,6 +11,7 @@ from torch import nn
 from laststep.torch._changes.digests import generator_state
 from laststep.torch._changes.schedules import is_scheduler
 from laststep.torch._data import accelerator_items, other_loaders
+from laststep.torch._introspection.heap import is_a
 from laststep.torch._state.deepspeed import engine as deepspeed
 from laststep.torch._state.items import (
     AttributesOf,
@@ -84,8 +85,13 @@ def parameters_in(items: Iterable[Item]) -> dict[int, tuple[str, Any]]:
 
 
 def _require_supported(name: str, value: Any) -> None:
-    """Raises `TypeError` if `value` is only a part of a DeepSpeed engine."""
+    """Raises `TypeError` if `value` is only a part of a DeepSpeed or Megatron run."""
     parts = list(value.modules()) if isinstance(value, nn.Module) else [value]
+    if is_a(value, "MegatronOptimizer"):
+        raise TypeError(
+            f"{name} is an optimizer of Megatron-Core, whose state_dict may lack its state: use "
+            "laststep.megatron.State(model, optimizer)"
+        )
     if any(map(deepspeed.needs_its_engine, parts)):
         raise TypeError(
             f"{name} holds a DeepSpeed engine or a part of one: {deepspeed.PASS_THE_ENGINE}"
