@@ -236,10 +236,15 @@ def test_ranks_that_share_a_batch_are_refused(tmp_path, train, size):
     assert trainer.state.global_step == 0
 
 
-def test_deepspeed_is_refused(tmp_path, train):
-    (trainer := build(tmp_path)).is_deepspeed_enabled = True
-    with pytest.raises(UsageError, match=r"DeepSpeed.*set fsdp"):
-        train(trainer)
+def test_a_run_starts_from_the_weights_alone_of_another(tmp_path, train):
+    source = train(first := build(tmp_path, max_steps=2)).saves[-1]
+    (plain := build(tmp_path, max_steps=2)).model.load_state_dict(first.model.state_dict())
+    plain.train()
+    train.weights = source
+    train(tuned := build(tmp_path, max_steps=2))
+    assert outcome(tuned) == outcome(plain)
+    with pytest.raises(UsageError, match="2-final do not fit the model: 12 missing"):
+        train(build(tmp_path, model=lambda: gpt2(n_layer=2)))
 
 
 @pytest.mark.parametrize("version", ["4.56.2", "6.0.0.dev0"])

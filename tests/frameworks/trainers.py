@@ -147,7 +147,11 @@ def in_job(job):
 class BackgroundJob(SavingJob):
     """Lets each save but the last go on in the background, though it waits for it."""
 
+    weights = None
+
     def join(self, state, step=0):
+        if self.weights:
+            state.load_weights(self.weights)
         save = state.save
         state.save = lambda each: save(dataclasses.replace(each, blocking=self.done))
         return super().join(state, step)
@@ -162,6 +166,8 @@ class Jobs:
     """Calling it trains in a new `SavingJob`, which it returns."""
 
     kind = BackgroundJob
+    weights = None
+    """The checkpoint for `initWeightsOnly`."""
 
     def __init__(self, folder, rank=0, world_size=1):
         self.folder, self._count, self._place = folder, 0, (rank, world_size)
@@ -169,6 +175,7 @@ class Jobs:
     def __call__(self, trainer, resume=None, stop_at=None, **options):
         self._count += 1
         job = self.kind(self.folder / f"job-{self._count}", resume, stop_at, *self._place)
+        job.weights = self.weights
         with in_job(job):
             laststep.transformers.attach(trainer)
             trainer.train(**options)

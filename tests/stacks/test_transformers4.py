@@ -19,9 +19,11 @@ LEFT_OUT = (
     "name",
     [
         "transformers",
+        "transformers_background",
         "transformers_changes",
         "transformers_data",
         "transformers_edits",
+        "transformers_fsdp",
         "transformers_ranks",
         "trainer_script_patterns",
     ],

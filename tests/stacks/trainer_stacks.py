@@ -23,7 +23,7 @@ def run_tests(stack, *arguments):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-def ending_without_laststep(script, folder, arguments, ranks, variables):
+def ending_without_laststep(script, folder, arguments, ranks, variables, wrappers):
     """Runs a script without its lines that use laststep, and returns what `ending` would."""
     lines = (ROOT / script).read_text().splitlines(keepends=True)
     plain = [line for line in lines if "laststep.transformers" not in line]
@@ -33,7 +33,7 @@ def ending_without_laststep(script, folder, arguments, ranks, variables):
     [port] = free_ports(1)
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={port}"]
     done = subprocess.run(
-        [sys.executable, *(torchrun if ranks > 1 else ()), "train.py", *arguments],
+        [sys.executable, *(torchrun if ranks > 1 else ()), *wrappers, "train.py", *arguments],
         cwd=folder,
         env=os.environ | variables,
         capture_output=True,
@@ -44,19 +44,22 @@ def ending_without_laststep(script, folder, arguments, ranks, variables):
     return int(updates), weights
 
 
-def check_example(example, folder, stacks, arguments, ranks=1, script=None, spec=None, env=None):
+def check_example(example, folder, stacks, arguments, ranks=1, script=None, wrapper=None, env=None):
     """Preempts an example twice and kills it once, and requires that it ends as without laststep.
 
-    The run must have at least 8 steps. It is returned.
+    The run must have at least 8 steps. It is returned. `wrapper` is a program that runs the script.
     """
     script = script or f"examples/{example}/train.py"
     variables = QUIET | (stack_variables(*stacks) if stacks else {}) | (env or {})
-    expected = ending_without_laststep(script, folder / "plain", arguments, ranks, variables)
+    wrappers = [ROOT / wrapper] if wrapper else []
+    expected = ending_without_laststep(
+        script, folder / "plain", arguments, ranks, variables, wrappers
+    )
     run = run_example(
         example,
         folder,
-        command=["python", script, *arguments, "--output", folder / "output"],
-        spec={"workers": 1, "ranksPerWorker": ranks} | (spec or {}),
+        command=["python", *wrappers, script, *arguments, "--output", folder / "output"],
+        spec={"workers": 1, "ranksPerWorker": ranks},
         env=variables,
         preempt_at=[1, 4],
         kill_at=[7],

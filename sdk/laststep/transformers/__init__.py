@@ -1,9 +1,10 @@
 """Makes Hugging Face's `Trainer` save on a preemption notice and resume exactly.
 
-Call `attach(trainer)` before `trainer.train()`. The job's checkpoints have the Trainer's layout, so
-`from_pretrained` loads them, but they lie under `checkpoint.path`. The Trainer's own saving and
-rotation in `output_dir` go on beside them. Importing this package raises `ImportError` unless
-supported releases of `transformers` and `accelerate` are installed.
+Call `attach(trainer)` before `trainer.train()`. The job's checkpoints lie under `checkpoint.path`.
+Unless FSDP or DeepSpeed shards them, they have the Trainer's layout, so `from_pretrained` loads
+them. The Trainer's own saving and rotation in `output_dir` go on beside them. Importing this
+package raises `ImportError` unless supported releases of `transformers` and `accelerate` are
+installed.
 """
 
 # `attach` checks the Trainer with `_unsupported`, and creates a `_run.Run` for each call of
@@ -46,7 +47,7 @@ def attach(trainer: Any) -> Attachment:
 
     Raises:
         UsageError: `trainer` is not a Trainer, or is attached already. In a TrainingJob, also if
-            it could not be resumed exactly: with DeepSpeed, `enable_jit_checkpoint`, a layerwise
+            it could not be resumed exactly: with `enable_jit_checkpoint`, a layerwise
             optimizer, tensor, context or sequence parallelism, a model that is sharded already,
             or another number of ranks than the job's. There, `train()` raises it too if it is
             called a second time or by `hyperparameter_search`.

@@ -14,6 +14,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
@@ -25,16 +26,14 @@ from laststep._adapters.base import Adapter
 from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
 from laststep.job import join
-from laststep.torch import State, _random
+from laststep.torch import State
 from laststep.torch._checkpoint.finite import FiniteCheck
 from laststep.torch._parallel.ddp import DdpWrappers
 from laststep.transformers import _arguments, _releases
-from laststep.transformers._checkpoint import adapters, output_dir, trainer_files, weights
-from laststep.transformers._checkpoint.changes import RunChanges, plain_optimizer
-from laststep.transformers._checkpoint.deferred import DeferredFiles, File, hold_back
+from laststep.transformers._checkpoint import adapters, output_dir, sharding, trainer_files, weights
+from laststep.transformers._checkpoint.changes import RunChanges, read_progress
 from laststep.transformers._checkpoint.param_groups import plain_name
-from laststep.transformers._checkpoint.silence import Silence
-from laststep.transformers._checkpoint.tokenizer import TokenizerFiles
+from laststep.transformers._checkpoint.writer import TrainerWriter
 from laststep.transformers._data.epochs import Epochs
 from laststep.transformers._subclasses import overrides
 from laststep_common.formats.files import TRANSFORMERS_FILE
@@ -64,10 +63,16 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         self._changes: RunChanges | None = None
         self._best_model = trainers.BestModel()
         self._metrics = trainers.MetricForwarder()
-        self._own_saver = trainer_files.own_saver(trainer)  # before `patched` adds ours
-        self._silence = Silence()
-        self._deferred = DeferredFiles()
-        self._tokenizer = TokenizerFiles()
+        self._writer = TrainerWriter(trainer)
+        self._saves_shards = trainers.in_job() and sharding.suits(trainer)
+        self._memory: Path | None = None
+        self._first_weights: Checkpoint | None = None
+        """Another run's checkpoint, from whose weights this one is to start."""
+        if self._saves_shards:
+            sharding.offer()
+            # Defining it promises the save's whole size, so not with a copy of the best model.
+            if not trainer.args.metric_for_best_model:
+                self.__dict__["use_memory_tier"] = functools.partial(setattr, self, "_memory")
         self._replicas = DdpWrappers({})
         self._finite = FiniteCheck()
         self._setup = trainers.Patches()
@@ -85,6 +90,9 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
             self.source = requested
         else:
             output_dir.check_start(requested, _accelerate.utils.gather_object([step]))
+        # Both the load and the check above are barriers.
+        world_size = trainer.args.world_size
+        self._saves_shards = self._saves_shards and sharding.all_have_offered(world_size)
 
     @contextlib.contextmanager
     def patched(self) -> Iterator[None]:
@@ -106,6 +114,9 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
                 # That evaluation has run, and another would use up early stopping's patience.
                 self._setup.set(trainer.args, "eval_on_start", False)
                 self._setup.set(trainer, "_load_optimizer_and_scheduler", lambda _: None)
+            if self._saved and trainer.is_deepspeed_enabled:
+                module = sys.modules["transformers.trainer"]
+                self._setup.set(module, "deepspeed_load_checkpoint", lambda *_, **__: None)
             if "arguments" in self._saved:
                 # It would make the callbacks anew, with the arguments that they had.
                 self._setup.set(trainer, "_load_callback_state", lambda: None)
@@ -120,12 +131,12 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
 
     @property
     def saves_alone(self) -> bool:  # type: ignore[override]
-        """Whether the Trainer writes its files with no collective."""
-        return not trainer_files.may_use_collectives(self._trainer)
+        """Whether a save uses no collective."""
+        return self._saves_shards or not trainer_files.may_use_collectives(self._trainer)
 
     def why_no_frequent_saves(self) -> str | None:
         """Returns which of the script's methods for saving may have side effects, if it has one."""
-        return trainers.side_effects_of(self._own_saver)
+        return trainers.side_effects_of(self._writer.own_saver)
 
     @property
     def needs_shared_directory(self) -> bool:  # type: ignore[override]
@@ -142,10 +153,14 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
             resumed = self.job.checkpoint
             self._changes.check_first_step(resumed.step if resumed else None)
 
+    def why_unresumable(self) -> str | None:
+        """Returns why the shards could not be resumed from a checkpoint taken now, or `None`."""
+        return self._changes.state.why_unresumable() if self._changes else None
+
     def optimizers(self) -> Sequence[Any]:
-        """Returns the Trainer's optimizer without Accelerate's wrapper, if it has one yet."""
-        optimizer = self._trainer.optimizer
-        return () if optimizer is None else (plain_optimizer(optimizer),)
+        """Returns the Trainer's optimizer without its wrappers, if it has one yet."""
+        optimizer = sharding.optimizer_of(self._trainer)
+        return () if optimizer is None else (optimizer,)
 
     def modules(self) -> Sequence[Any]:
         """Returns the Trainer's model."""
@@ -156,15 +171,10 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
 
     def prepare(self) -> None:
         """Gets ready what a save needs to hold training up for as short a time as it can."""
-        if self._changes and self._may_defer and self._trainer.args.process_index == 0:
-            self._deferred.reserve(trainer_files.large_tensors(self._trainer))
-            self._tokenizer.read(self._trainer)
-            self._silence.ask_hub(self._trainer.model)
-
-    @property
-    def _may_defer(self) -> bool:
-        """Whether nothing of the script's could read the Trainer's files while they are written."""
-        return self._own_saver is None and not self._trainer.is_fsdp_enabled
+        if self._changes:
+            self._writer.prepare()
+            if self._saves_shards:
+                self._changes.state.prepare()
 
     def save(self, checkpoint: Checkpoint) -> Future[None]:
         """Writes the Trainer's checkpoint files and this rank's own state, and returns a `Future`.
@@ -176,35 +186,21 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
             advice = "a Trainer is saved only between steps: use save_steps, not job.save"
             return _failed(UsageError(advice))
         try:
-            files = self._write_trainers_files(checkpoint)
+            files = self._writer.write(checkpoint, self._saves_shards)
         except Exception as error:
-            if trainer_files.may_use_collectives(self._trainer):
+            if not self.saves_alone:
                 raise
             return _failed(error)
         try:
-            watched = list(self._finite._watched(self._parameters(), self.optimizers()))
-            write = self._deferred.copy(checkpoint, files, watched)
+            # The State checks the shards that it writes.
+            trained = ((), ()) if self._saves_shards else (self._parameters(), self.optimizers())
+            write = self._writer.deferred.copy(
+                checkpoint, files, [*self._finite._watched(*trained)]
+            )
             own = self._changes.save(checkpoint, self._write_progress(checkpoint))
-            return self._deferred.start(write, own)
+            return self._writer.deferred.start(write, own)
         except Exception as error:
             return _failed(error)
-
-    def _write_trainers_files(self, checkpoint: Checkpoint) -> list[File]:
-        """Has the Trainer write its files, and returns the large ones that are left for later."""
-        trainer, files = self._trainer, []
-        with trainers.Patches() as patches:
-            if checkpoint.frequent:
-                patches.enter_context(self._silence.of_logs())
-            if self._own_saver is None:
-                patches.enter_context(self._silence.of_peft())
-            if self._own_saver is None and checkpoint.reason not in ("final", "stop"):
-                self._tokenizer.stand_in(trainer, patches)
-                if hasattr(type(trainer.model), "create_or_update_model_card"):  # PEFT's
-                    patches.set(trainer.model, "create_or_update_model_card", lambda _: None)
-            if self._may_defer and not checkpoint.blocking:
-                files = hold_back(checkpoint.directory, patches)
-            trainer_files.write(trainer, checkpoint.directory)
-        return files
 
     def _write_progress(self, checkpoint: Checkpoint) -> dict[str, Any]:
         """Writes `trainer_state.json` and the best model into the checkpoint, on rank 0.
@@ -250,11 +246,9 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
                 f"{checkpoint.url} was not saved from a transformers.Trainer: start this run "
                 "under another checkpoint.path"
             )
-        before = _random.capture()
-        State(progress=self._saved).load(checkpoint)
+        self._saved.update(read_progress(checkpoint))
         self._finite.note_start(self._parameters())
         self._finite.resume(self._saved.get("not_finite_at_start", {}))
-        _random.restore(before)  # the Trainer has yet to build its sampler from the initial seed
         if checkpoint.rank == 0:
             for step, folder in output_dir.newest_first(self._output):
                 if step > checkpoint.step and str(folder) not in self._saved["output"]:
@@ -263,6 +257,10 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         if self._trainer.args.local_process_index == 0:
             trainer_files.restore_output_files(checkpoint.directory, self._output)
         self._trainer.accelerator.wait_for_everyone()
+
+    def load_weights(self, checkpoint: Checkpoint) -> None:
+        """Notes the checkpoint for `checkpoint.initWeightsOnly`, which is loaded in `train()`."""
+        self._first_weights = checkpoint
 
     # What the trainer's loop asks for.
 
@@ -317,16 +315,25 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
     def _start_up(self, on_train_begin: Callable[[], Any]) -> Any:
         """Calls `on_train_begin`, and records or restores the state that a save will hold."""
         trainer, checkpoint = self._trainer, self.job._loaded
-        self._changes = changes = RunChanges(trainer)
-        before = weights.fingerprint(trainer) if checkpoint else None
+        if (first := self._first_weights) and not weights.are_in_files(first.directory):
+            State(model=sharding.model_of(trainer)).load_weights(first)
+        loads_shards = self._saved.get("sharded", False) if checkpoint else self._saves_shards
+        self._changes = changes = RunChanges(trainer, self._saves_shards, loads_shards)
+        if self._saves_shards and self._memory:
+            changes.state.use_memory_tier(self._memory)
+        has_weights = checkpoint and not (loads_shards or trainer.is_deepspeed_enabled)
+        before = weights.fingerprint(trainer) if has_weights else None
         control = on_train_begin()
         changes.after_start_up()
         self._epochs.after_start_up()
         if checkpoint:
             self._epochs.repeat_beginning()
-            self._restore(checkpoint, changes, weights.fingerprint(trainer) != before)
+            overwritten = before is not None and weights.fingerprint(trainer) != before
+            self._restore(checkpoint, changes, overwritten)
         else:
             self._finite.note_start(self._parameters())
+        if self._saves_shards:
+            changes.state.prepare()
         return control
 
     def _restore(self, checkpoint: Checkpoint, changes: RunChanges, weights_too: bool) -> None:
@@ -350,7 +357,8 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         _restore_attributes(exportable, trainer.state.stateful_callbacks)
         changes.load(checkpoint, saved)
         self._epochs.restore_datasets()
-        trainer._load_rng_state(self.source)
+        if not saved.get("sharded"):
+            trainer._load_rng_state(self.source)
         # Loading a batch has to move the generators on from here.
         self._setup.set(trainer, "_load_rng_state", lambda _: None)
         self.job._restored()
@@ -376,14 +384,18 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
             return method(*args, **kwargs)
 
     def _load_weights(self, method: Method, folder: str, *args: Any, **kwargs: Any) -> None:
+        """Wraps `_load_from_checkpoint`. Shards are loaded later, and adapters through PEFT."""
         trainer = self._trainer
+        if self._saved.get("sharded"):
+            return
         is_trainers = not (trainer.is_fsdp_enabled or overrides(trainer, "_load_from_checkpoint"))
         if not (is_trainers and adapters.load(trainer.model, Path(folder))):
             method(folder, *args, **kwargs)
 
     def _check_weights(self, method: Method, result: Any) -> None:
         folder = self._trainer.state.best_model_checkpoint if self._finishing else self.source
-        weights.require_fit(self._trainer.model, result, folder)
+        first = self._first_weights and not self._finishing and self._first_weights.url
+        weights.require_fit(self._trainer.model, result, first or folder)
         method(result)
 
     def _note_arguments(self, method: Method, *args: Any) -> tuple[Any, ...]:
@@ -391,6 +403,10 @@ class Run(_transformers.TrainerCallback, Adapter):  # type: ignore[misc,name-def
         values: tuple[Any, ...] = method(*args)
         self._max_steps = values[-1]
         self._arguments = _arguments.describe(self._trainer, self._max_steps)
+        if (first := self._first_weights) and weights.are_in_files(first.directory):
+            with trainers.Patches() as patches:  # nothing has wrapped the model yet
+                patches.set(self._trainer, "is_fsdp_enabled", False)
+                self._trainer._load_from_checkpoint(str(first.directory))
         return values
 
     @property

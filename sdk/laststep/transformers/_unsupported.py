@@ -21,10 +21,12 @@ def require_resumable(trainer: Any) -> None:
         )
     trainers.require_all_ranks(args.world_size, "without accelerators, set use_cpu=True")
     if trainer.is_deepspeed_enabled:
-        raise UsageError(
-            "laststep cannot resume a Trainer with DeepSpeed exactly: remove deepspeed from the "
-            "TrainingArguments, and set fsdp if the model has to be sharded"
-        )
+        settings = trainer.accelerator.state.deepspeed_plugin.deepspeed_config
+        if (size := settings.get("tensor_parallel", {}).get("autotp_size", 1)) > 1:
+            raise UsageError(
+                "laststep cannot resume a Trainer with tensor parallelism (autotp_size is "
+                f"{size}): use ZeRO alone, {_OWN_LOOP}"
+            )
     if args.optim.value.endswith("_layerwise"):
         raise UsageError(
             f"optim={args.optim.value} keeps an optimizer for each layer where no checkpoint has "

@@ -37,6 +37,8 @@ def base_weights(model: Any, optimizer: Any) -> dict[str, Any]:
         plain_name(name): each
         for name, each in model.named_parameters()
         if id(each) not in trained and others.isdisjoint(name.split("."))
+        # The first FSDP and ZeRO-3 keep the values elsewhere.
+        if not (hasattr(each, "_fsdp_flattened") or hasattr(each, "ds_tensor"))
     }
 
 

@@ -1,7 +1,8 @@
 """Saves and restores the training state that the Trainer's own checkpoint files leave out.
 
 That is the tensors and attributes that the model's `state_dict` lacks, the optimizer's parameter
-groups, and the attributes of the script's callbacks and of a subclass of the Trainer.
+groups, and the attributes of the script's callbacks and of a subclass of the Trainer. In a
+*sharded* checkpoint, it is also each rank's part of the weights and of the optimizer's state.
 """
 
 from __future__ import annotations
@@ -15,48 +16,59 @@ from typing import Any
 
 import torch
 
-from laststep._adapters import packages
+from laststep._adapters import packages, trainers
 from laststep._resume_check import findings
 from laststep.checkpoint import Checkpoint
 from laststep.errors import UsageError
 from laststep.torch import State
 from laststep.torch._changes.hyperparameters import Hyperparameters
 from laststep.torch._changes.object_graph import ObjectGraph
+from laststep.torch._checkpoint.restorer import Restorer
 from laststep.torch._checkpoint.tensors import is_sharded
+from laststep.torch._checkpoint.values import decode
+from laststep.torch._state.deepspeed.weights import EngineModule
 from laststep.torch._state.items import AttributesOf
-from laststep.torch._trainers.framework_files import keeping_dtypes, keys_with_own_dtype
+from laststep.torch._trainers.framework_files import (
+    keeping_dtypes,
+    keys_with_own_dtype,
+    save_only_data,
+)
 from laststep.torch._trainers.made_objects import MadeObjects
-from laststep.transformers._checkpoint import adapters, trainer_files
+from laststep.transformers._checkpoint import adapters, sharding, trainer_files
 from laststep.transformers._checkpoint.frozen import FrozenWeights
 from laststep.transformers._checkpoint.param_groups import ParamGroups, plain_name
 from laststep.transformers._scalars import ScalarAttributes
 from laststep.transformers._subclasses import AddedAttributes
+from laststep_common.formats.tensor_files import Stored
 
 _transformers = packages.require("transformers")
 
 _LARGE_BUFFER_BYTES = 1 << 20
-_PER_PROCESS = ("_original_object_hash", "hf_quantizer", "mng", "page_mng")
-"""Attributes of Transformers and bitsandbytes that differ in every process, and so are no edits."""
+_PER_PROCESS: tuple[str, ...] = ("_original_object_hash", "hf_quantizer")
+"""Attributes that Transformers computes differently in every process, and so are no edits."""
 
 
-def plain_optimizer(optimizer: Any) -> Any:
-    """Returns the optimizer inside Accelerate's wrapper."""
-    is_wrapped = isinstance(
-        optimizer, packages.require("accelerate").optimizer.AcceleratedOptimizer
-    )
-    return optimizer.optimizer if is_wrapped else optimizer
+def read_progress(checkpoint: Checkpoint) -> Any:
+    """Returns the progress that `RunChanges.save` wrote, before the model has been wrapped."""
+    stored = Stored(checkpoint.directory, checkpoint.rank % checkpoint.world_size)
+    tensors = Restorer(stored)
+    progress = decode(stored.index["items"]["progress"]["value"], None, tensors)
+    tensors.read()
+    return progress
 
 
 class RunChanges:
     """Saves and restores the training state that the Trainer's own checkpoint files leave out.
 
     Examples are a callback's attributes and the optimizer's parameter groups. Create it before the
-    callbacks' `on_train_begin`, and call `after_start_up` after that.
+    callbacks' `on_train_begin`, and call `after_start_up` after that. `saves_shards` and
+    `loads_shards` say whether the checkpoints to save and the one to load are sharded.
     """
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer = trainer
-        self._optimizer = plain_optimizer(trainer.optimizer)
+    def __init__(self, trainer: Any, saves_shards: bool, loads_shards: bool) -> None:
+        self._trainer, self._saves_shards = trainer, saves_shards
+        self._optimizer = sharding.optimizer_of(trainer)
+        self._scheduler = sharding.scheduler_of(trainer)
         self._progress: dict[str, Any] = {}
         parts = trainer.model_wrapped.modules()
         has_ddp = any(isinstance(each, torch.nn.parallel.DistributedDataParallel) for each in parts)
@@ -74,12 +86,36 @@ class RunChanges:
         self._main = {
             "model": trainer.model,
             "optimizer": self._optimizer,
-            "lr_scheduler": trainer.lr_scheduler,
+            "lr_scheduler": self._scheduler,
         }
-        owners = self._main | self._holders
-        items = {name: AttributesOf(each, _PER_PROCESS) for name, each in owners.items()}
-        self._state = State(progress=self._progress, **items)
-        self._state.on_join()
+        self.state = self._make_state(saves_shards)
+        """The State that writes this rank's files."""
+        self._loader = (
+            self.state if loads_shards == saves_shards else self._make_state(loads_shards)
+        )
+
+    def _make_state(self, with_shards: bool) -> State:
+        """Returns a State with the attributes of the run's objects, and perhaps its shards."""
+        trainer, owners = self._trainer, self._main | self._holders
+        ignored, engine = _PER_PROCESS, trainer.is_deepspeed_enabled and trainer.deepspeed
+        if engine:
+            ignored += tuple(EngineModule.saved_elsewhere.names)
+            del owners["optimizer"]
+            if engine.lr_scheduler is not None:
+                del owners["lr_scheduler"]
+        items: dict[str, Any] = {name: AttributesOf(each, ignored) for name, each in owners.items()}
+        items["progress"] = self._progress
+        if engine and "lr_scheduler" in items:  # which would lead into the engine's internals
+            items["lr_scheduler"] = AttributesOf(self._scheduler, ["optimizer"])
+        if not with_shards:
+            state = State(**items)
+        elif engine:
+            state = State(**items | {"model": engine})
+        else:
+            shards = {"model": trainer.model, "optimizer": self._optimizer}
+            state = sharding.FsdpState(ignored, **items | shards)
+        state.on_join()
+        return state
 
     def after_start_up(self) -> None:
         """Records the optimizer and the callbacks' objects after `on_train_begin`.
@@ -89,10 +125,16 @@ class RunChanges:
         self._read_additions()
         shared = {"the trainer": self._trainer, "wrapper": self._trainer.optimizer, **self._main}
         self._made = MadeObjects(self._holders, lambda: shared)
-        model, scheduler = self._trainer.model, self._trainer.lr_scheduler
-        self._groups = ParamGroups(model, self._optimizer, scheduler)
-        self._hyperparameters = Hyperparameters("optimizer", self._optimizer, [scheduler])
-        self._frozen = FrozenWeights(adapters.base_weights(model, self._optimizer))
+        model, optimizer = self._trainer.model, self._optimizer
+        self._hyperparameters = Hyperparameters("optimizer", optimizer, [self._scheduler])
+        if self._trainer.is_deepspeed_enabled:
+            # Its groups hold flat partitions, and cannot change.
+            trained = [each for each in model.parameters() if each.requires_grad]
+            optimizer = types.SimpleNamespace(param_groups=[{"params": trained}], defaults={})
+        scheduler = None if self._trainer.is_deepspeed_enabled else self._scheduler
+        self._groups = ParamGroups(model, optimizer, scheduler)
+        base = {} if self._saves_shards else adapters.base_weights(model, optimizer)
+        self._frozen = FrozenWeights(base)
 
     def _read_additions(self) -> None:
         for each in self._additions.values():
@@ -106,7 +148,7 @@ class RunChanges:
         """
         self._read_additions()
         self._made.check_iterators(resumed_at)
-        self._state.check_first_step()
+        self.state.check_first_step()
 
     def check_step(self) -> None:
         """Raises `UsageError` if the optimizer now trains parameters that a resume would get wrong.
@@ -129,7 +171,7 @@ class RunChanges:
         """Starts writing the state that the Trainer's own files leave out, and returns a `Future`.
 
         `progress` is more of this rank's state, such as its position in the data, and is written
-        too. `State(progress=...)` reads it back.
+        too. `read_progress` reads it back.
         """
         self._read_additions()
         others = {path: each.state_dict() for path, each in self._other_optimizers().items()}
@@ -140,15 +182,23 @@ class RunChanges:
             "hyperparameters": self._hyperparameters.describe(),
             "changed_arguments": self._arguments.capture(),
             "changed_configs": self._configs.capture(),
-            "own_dtypes": keys_with_own_dtype([self._optimizer]),
+            "own_dtypes": [] if self._saves_shards else keys_with_own_dtype([self._optimizer]),
+            "sharded": self._saves_shards,
             "frozen": self._frozen.checksums,
             "objects": self._made.describe(),
-            "tensors": {name: each.detach() for name, each in self._unsaved_tensors().items()},
+            "tensors": {
+                name: each.detach()
+                for name, each in self._unsaved_tensors(self._saves_shards).items()
+            },
             # The Trainer clears only the model's gradients.
             "gradients": {name: each.grad for name, each in self._groups.outside_model.items()},
             "other_optimizers": others,
         }
-        return self._state.save(checkpoint)
+        if self._saves_shards:
+            with trainers.Patches() as patches:
+                save_only_data(self._scheduler, patches)
+                self._progress["scheduler"] = self._scheduler.state_dict()
+        return self.state.save(checkpoint)
 
     def load(self, checkpoint: Checkpoint, saved: Mapping[str, Any]) -> None:
         """Loads the optimizer and what the Trainer's files leave out, and applies any edits."""
@@ -157,17 +207,20 @@ class RunChanges:
         if "groups" in saved:
             self._groups.restore(saved["groups"])
         built = [dict(group) for group in self._optimizer.param_groups]
-        with keeping_dtypes([self._optimizer], saved.get("own_dtypes", ())):
-            trainer_files.load_optimizer(trainer, checkpoint.directory)
+        if saved.get("sharded"):
+            self._scheduler.load_state_dict(saved["scheduler"])
+        else:
+            with keeping_dtypes([self._optimizer], saved.get("own_dtypes", ())):
+                trainer_files.load_optimizer(trainer, checkpoint.directory)
         self._read_additions()
         self._made.restore(saved.get("objects", {}))
         self._progress.clear()  # so that the load fills none of the tensors of an earlier save
-        self._state.load(checkpoint)
+        self._loader.load(checkpoint)
         for each in self._additions.values():
             each.write()
         self._arguments.restore(saved.get("changed_arguments", {}))
         self._configs.restore(saved.get("changed_configs", {}))
-        _fill(self._frozen.weights | self._unsaved_tensors(), saved.get("tensors", {}))
+        _fill(self._groups.parameters | self._unsaved_tensors(False), saved.get("tensors", {}))
         for name, gradient in saved.get("gradients", {}).items():
             parameter = self._groups.outside_model[name]
             parameter.grad = None if gradient is None else gradient.to(parameter.device)
@@ -177,8 +230,9 @@ class RunChanges:
         if "hyperparameters" not in saved:
             # A callback may have set the others during the run.
             keys = () if _script_callbacks(trainer) else ("weight_decay", "betas", "eps")
-            _apply_built_settings(built, keys, self._optimizer, trainer.lr_scheduler)
-        self._hyperparameters.apply_edits(saved.get("hyperparameters"))
+            _apply_built_settings(built, keys, self._optimizer, self._scheduler)
+        if not (saved.get("sharded") and trainer.is_deepspeed_enabled):  # or the State has done it
+            self._hyperparameters.apply_edits(saved.get("hyperparameters"))
         if saved["finished"] and not saved["stopped_early"]:
             self._require_learning_rate()
 
@@ -198,7 +252,7 @@ class RunChanges:
                 "too, or leave it to the Trainer to build"
             )
 
-    def _unsaved_tensors(self) -> dict[str, torch.Tensor]:
+    def _unsaved_tensors(self, is_sharded_save: bool) -> dict[str, torch.Tensor]:
         """Returns the parameters and buffers that this rank has to save itself, by name.
 
         They are the trained parameters that the Trainer does not save, such as those outside a PEFT
@@ -207,6 +261,8 @@ class RunChanges:
         """
         model, args = self._trainer.model, self._trainer.args
         found = self._groups.outside_model | self._frozen.changed()
+        if is_sharded_save:
+            return found
         adapter_names = adapters.names_in(model)  # of such a model, only they are saved
         ignored = set(getattr(model, "_keys_to_ignore_on_save", None) or ())
         trained = {id(each) for group in self._optimizer.param_groups for each in group["params"]}
@@ -236,7 +292,7 @@ class RunChanges:
             f"{name}.{path}": each
             for name, holder in self._holders.items()
             for path, each in ObjectGraph(holder, main).owners.items()
-            if isinstance(each, torch.optim.Optimizer) and each is plain_optimizer(each)
+            if isinstance(each, torch.optim.Optimizer) and each is sharding.plain_optimizer(each)
         }
 
 

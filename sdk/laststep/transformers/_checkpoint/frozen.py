@@ -47,7 +47,7 @@ class FrozenWeights:
 
     def require_same(self, saved: Mapping[str, int] | None, checkpoint: Checkpoint) -> None:
         """Raises `UsageError` if the checksums differ from those that a checkpoint has `saved`."""
-        if saved is None or saved == self.checksums:
+        if not (saved and self.checksums) or saved == self.checksums:
             return
         names = sorted({name for name, _ in saved.items() ^ self.checksums.items()})
         raise UsageError(

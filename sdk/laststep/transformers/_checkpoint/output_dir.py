@@ -97,4 +97,5 @@ def best_files(state: Any) -> list[Path]:
     best = state.best_model_checkpoint
     files = sorted(Path(best).rglob("*")) if best else []
     resume_only = ("optimizer", "rng_state", "scheduler", "scaler", TRANSFORMERS_FILE)
-    return [file for file in files if file.is_file() and not file.name.startswith(resume_only)]
+    kept = (each for each in files if not str(each.relative_to(best)).startswith(resume_only))
+    return [file for file in kept if file.is_file()]

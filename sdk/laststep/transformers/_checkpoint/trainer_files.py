@@ -44,16 +44,20 @@ def own_saver(trainer: Any) -> Any:
     return next(own, None)
 
 
+def is_sharded(trainer: Any) -> bool:
+    """Returns whether the Trainer's ranks hold different parts of the model or the optimizer."""
+    was_loaded_sharded = getattr(trainer, "is_distributed_loading_by_transformers", False)
+    return bool(trainer.is_fsdp_enabled or trainer.is_deepspeed_enabled or was_loaded_sharded)
+
+
 def may_use_collectives(trainer: Any) -> bool:
     """Returns whether writing the Trainer's checkpoint files may involve collectives.
 
-    It may under FSDP or XLA, or if a subclass overrides a save method. A rank that fails during
-    such a write may leave the others waiting.
+    It may if the model is sharded, under XLA, or if a subclass overrides a save method. A rank that
+    fails during such a write may leave the others waiting.
     """
     overridden = any(_is_scripts(trainer, name) for name in _SAVERS)
-    was_loaded_sharded = getattr(trainer, "is_distributed_loading_by_transformers", False)
-    is_sharded = trainer.is_fsdp_enabled or was_loaded_sharded
-    is_collective = is_sharded or _transformers.utils.is_torch_xla_available()
+    is_collective = is_sharded(trainer) or _transformers.utils.is_torch_xla_available()
     return trainer.args.world_size > 1 and bool(is_collective or overridden)
 
 
@@ -99,8 +103,13 @@ def plain_history(state: Any) -> Any:
 def load_optimizer(trainer: Any, folder: Path) -> None:
     """Has the Trainer load its optimizer and scheduler from `folder`.
 
-    It lets `torch.load` accept NumPy values in their state, which it would otherwise refuse.
+    It lets `torch.load` accept NumPy values in their state, which it would otherwise refuse. Under
+    DeepSpeed, the weights come with the optimizer.
     """
+    if trainer.is_deepspeed_enabled:
+        is_whole = not adapters.names_in(trainer.model)
+        load = _transformers.integrations.deepspeed_load_checkpoint
+        load(trainer.deepspeed, str(folder), load_module_strict=is_whole)
     samples = numpy.float64(0), numpy.zeros(1)
     types = (type(numpy.dtype(code)) for code in "efdilq?")
     makers = (each.__reduce__()[0] for each in samples)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -57,6 +58,12 @@ def _shared_or_strided(state_dict: dict[str, Any]) -> list[tuple[str, Any]]:
                 found.append((name, tensor))
             seen.add(storage.data_ptr())
     return found
+
+
+def are_in_files(folder: Path) -> bool:
+    """Returns whether a checkpoint has whole weights or adapters, as the Trainer writes them."""
+    patterns = ("*model*.safetensors", "*/adapter_model.safetensors", "pytorch_model*.bin")
+    return any(any(folder.glob(each)) for each in patterns)
 
 
 def fingerprint(trainer: Any) -> list[Any]:
