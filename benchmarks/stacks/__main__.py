@@ -27,11 +27,12 @@ STACKS = {
     "deepspeed-zero3": ["deepspeed"],
     "accelerate": [],
     "transformers": [],
+    "trainer_fsdp": [],
     "trl": ["trl"],
     "lightning": [],
 }
 """The environments that each stack needs beyond `.venv`."""
-ATTACHED = ("transformers", "trl", "lightning")
+ATTACHED = ("transformers", "trainer_fsdp", "trl", "lightning")
 CALM_TARGET, STALL_TARGET = 1.02, 1 / 3
 
 

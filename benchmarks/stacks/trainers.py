@@ -143,6 +143,17 @@ def with_transformers():
     Trainer(model, TrainingArguments(**arguments), train_dataset=samples).train()
 
 
+def with_trainer_fsdp():
+    from transformers import Trainer, TrainingArguments
+
+    from tests.frameworks.scripts.sharding_on_cpus import allow_fsdp
+
+    allow_fsdp()
+    model, samples, arguments = language_model()
+    arguments = TrainingArguments(**arguments, fsdp="full_shard auto_wrap")
+    Trainer(model, arguments, train_dataset=samples).train()
+
+
 def with_trl():
     import datasets
     import tokenizers
