@@ -111,7 +111,9 @@ class TrainingJob(Strict):
 
 def parse_job(body: Mapping[str, Any]) -> TrainingJob:
     """Validates a whole manifest and returns it as a model, or raises `InvalidJob`."""
-    return parse_as(TrainingJob, body)
+    job = parse_as(TrainingJob, body)
+    _require_usable_devices(job.spec)
+    return job
 
 
 def parse_as(
@@ -132,18 +134,29 @@ def parse_as(
         raise InvalidJob("\n".join(messages)) from None
 
 
-def parse_spec(body: Mapping[str, Any]) -> TrainingJobSpec:
+def parse_spec(body: Mapping[str, Any], has_started: bool = False) -> TrainingJobSpec:
     """Returns the spec of a TrainingJob object from the API server, or raises `InvalidJob`.
 
     Unknown fields are ignored. The server drops those that its CRD lacks, so any that are left come
     from a newer CRD. During an upgrade, that CRD's defaults appear in every job before the newer
     operator runs.
+
+    The rules for devices do not apply to a job that `has_started`, or whose status says so. An
+    earlier release may have started it, and the operator cannot protect a job with no valid spec.
     """
     spec: Any = body.get("spec")
     name = body.get("metadata", {}).get("name", "unnamed")
     manifest = {"apiVersion": API_VERSION, "kind": KIND, "metadata": {"name": name}}
     manifest["spec"] = dict(spec) if isinstance(spec, Mapping) else spec
-    return parse_as(TrainingJob, manifest, extra="ignore").spec
+    parsed = parse_as(TrainingJob, manifest, extra="ignore").spec
+    if not (has_started or (body.get("status") or {}).get("attempts")):
+        _require_usable_devices(parsed)
+    return parsed
+
+
+def _require_usable_devices(spec: TrainingJobSpec) -> None:
+    if fault := spec.device_fault():
+        raise InvalidJob(f"spec.{fault}")
 
 
 def _describe(detail: ErrorDetails) -> str:

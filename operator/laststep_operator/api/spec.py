@@ -398,14 +398,6 @@ class TrainingJobSpec(Strict):
                 )
         if self.attach and not self.checkpoint:
             raise FieldError("attach", ATTACH_FAULT)
-        if not self.ranks_per_worker and (devices := _uncounted_gpus(self.trainer)):
-            raise FieldError(
-                "ranksPerWorker",
-                f"must be set, since it does not follow from the trainer's {devices}: give the "
-                "number of training processes in each pod, which is usually one for each GPU",
-            )
-        if self.workers > 1 and _lacks_tpu_hosts(self.trainer):
-            raise FieldError("workers", TPU_FAULT)
         if self.ranks > MAX_RANKS_PER_WORKER:
             raise FieldError(
                 "ranksPerWorker",
@@ -419,6 +411,18 @@ class TrainingJobSpec(Strict):
         if self.checkpoint and self.checkpoint.init_weights_only and not source:
             raise FieldError("checkpoint.initWeightsOnly", NO_SOURCE_FAULT)
         return self
+
+    def device_fault(self) -> FieldError | None:
+        """Returns why a new job could not use the devices that its trainer asks for, or None."""
+        if not self.ranks_per_worker and (devices := _uncounted_gpus(self.trainer)):
+            return FieldError(
+                "ranksPerWorker",
+                f"must be set, since it does not follow from the trainer's {devices}: give the "
+                "number of training processes in each pod, which is usually one for each GPU",
+            )
+        if self.workers > 1 and _lacks_tpu_hosts(self.trainer):
+            return FieldError("workers", TPU_FAULT)
+        return None
 
     @property
     def in_kueue(self) -> bool:

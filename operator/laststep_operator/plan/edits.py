@@ -131,7 +131,8 @@ def _record(spec: TrainingJobSpec) -> AcceptedSpec:
 def _parse(text: str, job_name: str) -> TrainingJobSpec | None:
     """Returns the spec that the status stores as JSON, or None if this release finds it invalid."""
     try:
-        return parse_spec({"metadata": {"name": job_name}, "spec": json.loads(text)})
+        body = {"metadata": {"name": job_name}, "spec": json.loads(text)}
+        return parse_spec(body, has_started=True)
     except (InvalidJob, json.JSONDecodeError):
         return None
 

@@ -161,3 +161,18 @@ def test_errors_come_one_to_a_line_with_the_misspelling_first():
 def test_the_defaults_of_a_newer_crd_leave_a_job_as_it_is():
     newer = {"spec.later": "15m", "spec.checkpoint.later": {"on": True}}
     assert parse_spec(manifest(newer)) == parse_spec(manifest())
+
+
+@pytest.mark.parametrize(
+    "resources",
+    [
+        {"claims": [{"name": "gpu"}]},
+        {"limits": {"nvidia.com/mig-1g.10gb": 2}},
+        {"limits": {"google.com/tpu": 4}},
+    ],
+)
+def test_the_rules_for_devices_spare_a_job_that_an_earlier_release_has_started(resources):
+    body = manifest({f"{TRAINER}.resources": resources})
+    with pytest.raises(InvalidJob):
+        parse_spec(body | {"status": {"attempts": 0}})
+    assert parse_spec(body | {"status": {"attempts": 1}}).ranks == 1
