@@ -24,7 +24,10 @@ CHECKING, REFUSED, PULL_FAILED = "Checking", "Refused", "ImagePullFailed"
 # A registry says within seconds that an image does not exist. Pulling one may take many minutes.
 PULL_SECONDS = 30.0
 
-_POD_FIELDS = ("template", "ranks_per_worker", "launch", "python", "preload", "gang", "sidecar")
+_POD_FIELDS = (
+    *("template", "ranks_per_worker", "launch", "attach"),
+    *("python", "preload", "gang", "sidecar"),
+)
 _POD_FIELDS_OF_CHECKPOINT = ("init_from", "init_weights_only", "every_steps")
 _GANG_FIELDS = ("workers", "min_workers", "allowed_workers", "fallback", "spares")
 

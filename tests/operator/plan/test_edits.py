@@ -60,6 +60,7 @@ def test_a_failed_edit_is_named_and_the_job_trains_on(change, findings, field):
         {},
         {"ranksPerWorker": 2, "python": "python3.12", "preload": ["torch"], "launch": "PerWorker"},
         {"checkpoint.everySteps": 5, "checkpoint.initFrom": "s3://other/run"},
+        {"attach": True},
         {"gang": {"kind": "Volcano"}, "sidecar": {"resources": {"limits": {"cpu": 2}}}},
     ],
 )
