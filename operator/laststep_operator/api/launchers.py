@@ -16,6 +16,7 @@ _MODULES = {
     "deepspeed.launcher.runner",
     "deepspeed.launcher.launch",
 }
+_TRL_TRAINING_COMMANDS = {"sft", "dpo", "grpo", "kto", "reward", "rloo"}
 # Words that run the rest of their line, after options of their own.
 _WRAPPERS = {"exec", "env", "time", "timeout", "nice", "nohup", "numactl", "taskset", "stdbuf"}
 _WRAPPERS |= {"tini", "dumb-init", "nsys", "if", "then", "else", "do", "until", "while", "{"}
@@ -82,7 +83,11 @@ def _unwrapped(words: list[str]) -> list[str]:
         name = basename(word)
         if _ASSIGNMENT.match(word) or previous in _OPTIONS_THAT_NAME_PACKAGES:
             continue
-        if name in {*_PROGRAMS, *SHELLS, "accelerate", "trl"} or is_python(name):
+        if name in {*_PROGRAMS, *SHELLS, "accelerate"} or is_python(name):
+            return words[index:]
+        # After an option, trl may be the name of an environment or a folder: `conda run -n trl`.
+        is_training = not _TRL_TRAINING_COMMANDS.isdisjoint(words[index + 1 : index + 2])
+        if name == "trl" and (is_training or not previous.startswith("-")):
             return words[index:]
         is_option = word.startswith("-") or previous.startswith("-") or word[:1].isdecimal()
         if not is_option and name not in {*_WRAPPERS, *ENVIRONMENT_MANAGERS, "run", "profile"}:

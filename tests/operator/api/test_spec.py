@@ -176,3 +176,18 @@ def test_the_rules_for_devices_spare_a_job_that_an_earlier_release_has_started(r
     with pytest.raises(InvalidJob):
         parse_spec(body | {"status": {"attempts": 0}})
     assert parse_spec(body | {"status": {"attempts": 1}}).ranks == 1
+
+
+@pytest.mark.parametrize(
+    ("command", "attach", "per_worker"),
+    [
+        ("conda run -n trl torchrun train.py", False, True),
+        ("uv run --project /src/trl accelerate launch train.py", False, True),
+        ("conda run -n trl python train.py", True, False),
+        ("conda run -n trl trl sft", True, True),
+        ("uv run --frozen trl sft", True, True),
+    ],
+)
+def test_an_environment_called_trl_is_not_taken_for_the_program(command, attach, per_worker):
+    changes = {f"{TRAINER}.command": command.split(), "spec.attach": attach}
+    assert spec(changes).per_worker == per_worker
