@@ -16,6 +16,7 @@ NAMES = (
     "calm",
     "stacks",
     "false_alarms",
+    "lightning_stall",
     "restart",
     "handover",
     "goodput",
