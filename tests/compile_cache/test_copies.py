@@ -117,15 +117,15 @@ async def test_a_file_that_changes_on_its_way_is_left_out(pair, monkeypatch):
     assert files(pair.new) == {GRAPH: b"code"}
 
 
-async def test_another_processor_gets_all_but_machine_code(pair, monkeypatch):
+async def test_another_processor_gets_no_machine_code_and_nothing_of_inductor(pair, monkeypatch):
     processors = iter(["with avx512"])
     monkeypatch.setattr(names, "processor", lambda: next(processors, "without"))
-    write(pair.old, KERNEL)
-    write(pair.old, GRAPH)
+    for name in KERNEL, GRAPH, CUBIN, "triton/L/launcher.so":
+        write(pair.old, name)
 
     await pair.pull()
 
-    assert files(pair.new).keys() == {GRAPH}
+    assert files(pair.new).keys() == {CUBIN}
 
 
 async def test_a_pull_stops_at_the_limit_and_replaces_nothing(pair, monkeypatch):

@@ -31,12 +31,13 @@ def is_shared(name: str) -> bool:
     return is_inside and all(_PART.fullmatch(p) and not _TEMPORARY.fullmatch(p) for p in parts)
 
 
-def is_machine_code(name: str) -> bool:
-    """Returns whether a file may use instructions that only the processor that built it has.
+def depends_on_processor(name: str) -> bool:
+    """Returns whether a file may be wrong for a processor other than the one it was made on.
 
-    Inductor builds with `-march=native`. It builds such a file again if that alone is missing.
+    Inductor writes the processor's vector width into the C++ of a cached graph, but not into the
+    graph's key. Built for another width, that source would compute wrong values.
     """
-    return name.endswith((".so", ".o"))
+    return name.startswith(f"{compile_cache.INDUCTOR}/") or name.endswith((".so", ".o"))
 
 
 def destination(name: str) -> str:

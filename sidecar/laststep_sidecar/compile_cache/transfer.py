@@ -81,7 +81,7 @@ def pull(folder: CacheFolder, what: Pull) -> int:
 
 
 def _is_usable(entry: Entry, processor: str) -> bool:
-    runs_here = processor == names.processor() or not names.is_machine_code(entry.name)
+    runs_here = processor == names.processor() or not names.depends_on_processor(entry.name)
     is_plausible = entry.size >= 0 and 0 <= entry.modified_ns < 1 << 63
     return runs_here and is_plausible and names.is_shared(entry.name)
 
