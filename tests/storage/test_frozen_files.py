@@ -1,8 +1,10 @@
 """A file of frozen weights is sent to the storage, and to a peer's memory, only once."""
 
+import asyncio
 import random
 import zlib
 
+import obstore
 import pytest
 
 from laststep_common.formats import frozen_files
@@ -86,6 +88,29 @@ async def test_it_is_uploaded_again_if_no_sound_checkpoint_has_it(pod, place, tr
 
     assert sorted(pod.sent) == [FROZEN, OTHER]
     assert place.read(f"{second}/{FROZEN}") == DATA
+
+
+async def test_a_cancelled_upload_does_not_wait_for_the_servers_copy(pod, bucket, monkeypatch):
+    bucket.write(f"{await upload(pod, bucket, 1)}/{manifest.MARKER}", b"")
+    asked = asyncio.Event()
+
+    async def never_answer(*_):
+        asked.set()
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(obstore, "copy_async", never_answer)
+    with pytest.raises(OSError, match="no longer wanted"):
+        await StorageTier(open_repository(bucket.url)).put(await pod.save(2), pod, asked.is_set)
+
+
+async def test_it_is_uploaded_if_the_search_for_it_fails(pod, volume, monkeypatch):
+    async def refuse():
+        raise OSError("slow down")
+
+    monkeypatch.setattr((repository := open_repository(volume.url)).files, "folders", refuse)
+    await StorageTier(repository).put(shard := await pod.save(1), pod, lambda: False)
+
+    assert volume.read(f"{shard.key.name}/{FROZEN}") == DATA
 
 
 async def test_a_peer_links_it_from_the_shard_before(pod, tmp_path):

@@ -229,15 +229,19 @@ class Bucket:
 
         await parallel.unless(is_cancelled, put_in_turn())
 
-    async def copy(self, source: str, name: str, size: int) -> bool:
+    async def copy(self, source: str, name: str, size: int, is_cancelled: IsCancelled) -> bool:
         """Has the server copy an object of this size, and returns whether it has."""
         # Azure may answer before its copy is complete.
         if self._url.startswith("az://") or await self._size(source) != size:
             return False
-        try:
+
+        async def ask() -> None:
             with self._as_os_errors():
                 await obstore.copy_async(self._store, source, name)
-        except OSError as error:  # it is gone, or is too large for one request
+
+        try:
+            await parallel.unless(is_cancelled, ask())
+        except OSError as error:  # it is gone, too large for one request, or no longer wanted
             log.debug("cannot copy %s on the server: %s", source, error)
             return False
         return await self._size(name) == size  # S3 can report a failure with the status 200

@@ -58,7 +58,7 @@ class StorageBackend(Protocol):
         The folder of the save's done files must exist too.
         """
 
-    async def copy(self, source: str, name: str, size: int) -> bool:
+    async def copy(self, source: str, name: str, size: int, is_cancelled: IsCancelled) -> bool:
         """Gives the file `name` the content of `source`, without sending its bytes again.
 
         It returns false if `source` lacks this `size` or is gone, or if the storage cannot do that.

@@ -99,7 +99,7 @@ class Volume:
         copying = parallel.with_descriptor(source, functools.partial(_upload, self._root, name))
         await parallel.unless(is_cancelled, copying)
 
-    async def copy(self, source: str, name: str, size: int) -> bool:
+    async def copy(self, source: str, name: str, size: int, is_cancelled: IsCancelled) -> bool:
         """Hard-links a file of this size under another name, and returns whether it could."""
         try:
             return await self._run(_link, self._root, source, name, size)

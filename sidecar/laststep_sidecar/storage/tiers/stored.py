@@ -64,7 +64,7 @@ class StorageTier:
                 present = await self._files.sizes(key.name)
 
         async def upload(file: File) -> None:
-            if await self._repository.reuse(key.name, file):
+            if await self._repository.reuse(key.name, file, is_cancelled):
                 return
             path = f"{key.name}/{file.name}"
             with source.open(key, file.name) as opened:
