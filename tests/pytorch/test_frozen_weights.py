@@ -140,6 +140,20 @@ def test_the_file_is_written_again_if_there_is_none_to_link(save, trouble, monke
     assert same(loaded(save(state, 2)), weights(model))
 
 
+@pytest.mark.parametrize("save", ["background"], indirect=True)
+def test_damage_to_the_file_fails_one_save_and_reaches_no_later_one(save):
+    state = State(model=(model := build()))
+    [path] = save(state, 1).directory.glob("rank-*/*-frozen-*")
+    path.write_bytes(bytes(path.stat().st_size))
+
+    with pytest.raises(OSError, match="does not match its checksum"):
+        save(state, 2)
+
+    third, fourth = save(state, 3), save(state, 4)
+    assert frozen_files(third) == frozen_files(fourth)
+    assert same(loaded(fourth), weights(model))
+
+
 def test_a_fingerprint_shows_moves_and_flips_of_signs():
     tensor = torch.randn(64, 64, generator=torch.Generator().manual_seed(0))
     signs = torch.tensor([1.0, -1.0]).repeat(32)

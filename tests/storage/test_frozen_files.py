@@ -7,7 +7,7 @@ import zlib
 import obstore
 import pytest
 
-from laststep_common.formats import frozen_files
+from laststep_common.formats import frozen_files, shared_memory
 from laststep_common.formats.naming import checkpoint_name
 from laststep_common.memory_allocator import Allocator
 from laststep_common.protocol.messages import Save, SaveResult
@@ -88,6 +88,24 @@ async def test_it_is_uploaded_again_if_no_sound_checkpoint_has_it(pod, place, tr
 
     assert sorted(pod.sent) == [FROZEN, OTHER]
     assert place.read(f"{second}/{FROZEN}") == DATA
+
+
+async def test_damage_on_a_volume_does_not_pass_to_later_saves(pod, volume):
+    first = await upload(pod, volume, 1)
+    volume.write(f"{first}/{manifest.MARKER}", b"")
+    volume.write(f"{first}/{FROZEN}", bytes(len(DATA)))
+
+    assert volume.read(f"{await upload(pod, volume, 2)}/{FROZEN}") == DATA
+
+
+async def test_a_pod_can_take_it_from_its_ranks_after_damage(pod):
+    shard = await pod.save(1)
+    (kept := pod.folder / shared_memory.POOL / "frozen-0").mkdir(parents=True)
+    (kept / FROZEN.partition("/")[2]).hardlink_to(pod.folder / shard.key.name / FROZEN)
+
+    await pod.tier.drop_frozen_files()
+
+    assert not list(kept.iterdir())
 
 
 async def test_a_cancelled_upload_does_not_wait_for_the_servers_copy(pod, bucket, monkeypatch):

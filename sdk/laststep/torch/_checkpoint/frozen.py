@@ -10,9 +10,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import hashlib
+import itertools
 import os
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +29,7 @@ from laststep_common.formats import done_files, frozen_files
 from laststep_common.formats.files import COMMIT_MARKER, DAMAGE_MARKER, checksum_text, rank_folder
 from laststep_common.formats.tensor_files import Box
 
+_READ_BYTES = 1 << 20
 _SMALLEST_PIECE = 16 << 10
 _SMALLEST_TOTAL = 1 << 20
 """Less than this is written with each save, which is quicker than keeping files for it."""
@@ -60,6 +64,8 @@ class FrozenWeights:
         self._changes: Counter[str] = Counter()
         self._last_folder: Path | None = None
         """This rank's folder in its last save that was not in the memory tier."""
+        self._damaged: set[str] = set()
+        """The prefixes of the files that the next save has to write, as their copy is damaged."""
 
     def separate(self, share: Sequence[Piece]) -> tuple[list[FrozenFile], list[Piece]]:
         """Returns the files for the frozen pieces that have not changed, and all other pieces."""
@@ -95,11 +101,33 @@ class FrozenWeights:
         It has to be called before training goes on, since retention may delete any source.
         """
         last, self._last_folder = self._last_folder, _folder_in(checkpoint)
+        damaged, self._damaged = [file for file in wanted if file.prefix in self._damaged], set()
+        wanted = [file for file in wanted if all(file is not each for each in damaged)]
         lacking = link_from(last, checkpoint, wanted) if last else list(wanted)
         for folder in _committed_beside(checkpoint) if lacking else ():
             if not (lacking := link_from(folder, checkpoint, lacking)):
                 break
-        return lacking
+        return lacking + damaged
+
+    def verify(self, paths: Sequence[Path], is_cancelled: Callable[[], bool]) -> None:
+        """Reads back linked files, whose damage would otherwise pass to every later save.
+
+        Raises `OSError` if one is damaged, which the next save then writes anew.
+        """
+
+        def is_damaged(path: Path) -> bool:
+            crc32 = 0
+            with path.open("rb") as file:
+                while chunk := file.read(_READ_BYTES):
+                    if is_cancelled():
+                        raise CancelledError
+                    crc32 = zlib.crc32(chunk, crc32)
+            return crc32 != frozen_files.crc32_of(path.name)
+
+        found = run_in_threads([functools.partial(is_damaged, p) for p in paths], files.THREADS)
+        if damaged := list(itertools.compress(paths, found)):
+            self._damaged |= {frozen_files.prefix_of(path.name) for path in damaged}
+            raise OSError(f"{damaged[0]} does not match its checksum; the next save writes it anew")
 
 
 def link_from(

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import functools
 import itertools
 import logging
 import os
@@ -153,14 +154,17 @@ class Writer:
             require_storage_responding()
         folder = checkpoint.directory / rank_folder(checkpoint.rank)
         folder.mkdir(parents=True)
+        verify: _Write | None = None
         if checkpoint.memory:
             kept = _keep_in_memory(checkpoint.memory, wanted)
             lacking = frozen.link_from(kept, checkpoint, wanted)
         else:
             lacking = self._frozen.link(checkpoint, wanted)
+            if _may_defer(checkpoint) and (linked := list(folder.iterdir())):
+                verify = functools.partial(self._frozen.verify, linked)
         if not lacking:
             self._frozen_staging.release()
-            return None
+            return verify
         buffer = None if checkpoint.blocking else self._reserve_for_frozen(lacking).result()
         if buffer is None:
             contents = [_from_tensors(file.tensors, _CHUNK) for file in lacking]
@@ -176,9 +180,9 @@ class Writer:
                 frozen.declare(checkpoint, file, name)
 
         if buffer is not None:
-            return write
+            return _in_turn(write, verify)
         write(lambda: False)
-        return None
+        return verify
 
     def _reserve_for_frozen(self, lacking: Sequence[FrozenFile]) -> Future[Buffer | None]:
         files = [file.tensors for file in lacking]

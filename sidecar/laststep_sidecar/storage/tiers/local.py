@@ -99,6 +99,13 @@ class LocalTier:
         await self.files.delete_folder(done_files.folder(key.name))
         await self.drop(key)
 
+    async def drop_frozen_files(self) -> None:
+        """Deletes the files of frozen weights that the ranks link, so that they write them anew."""
+        with contextlib.suppress(OSError):
+            for name in await self.files.sizes(shared_memory.POOL):
+                if frozen_files.is_frozen(name.rpartition("/")[2]):
+                    await self.files.delete(f"{shared_memory.POOL}/{name}")
+
     async def drop(self, key: ShardKey) -> None:
         """Deletes the copy of a shard, whether or not it is whole."""
         await self.files.delete_folder(key.folder)

@@ -1,6 +1,7 @@
 """Implements the tier for the job's storage, where a shard is its files and its done file."""
 
 import contextlib
+import logging
 from typing import BinaryIO
 
 from laststep_common.formats import done_files
@@ -11,6 +12,8 @@ from laststep_sidecar.storage.repository import Damage, Repository
 from laststep_sidecar.storage.shards import Shard, ShardKey
 from laststep_sidecar.storage.tiers.interface import Source
 from laststep_sidecar.storage.tiers.local import LocalTier
+
+log = logging.getLogger(__name__)
 
 
 class StorageTier:
@@ -64,7 +67,7 @@ class StorageTier:
                 present = await self._files.sizes(key.name)
 
         async def upload(file: File) -> None:
-            if await self._repository.reuse(key.name, file, is_cancelled):
+            if await self._reuse(shard, file, is_cancelled):
                 return
             path = f"{key.name}/{file.name}"
             with source.open(key, file.name) as opened:
@@ -83,6 +86,26 @@ class StorageTier:
                 key.name, shard.origin, shard.result, key.ranks, shard.world_size
             )
             await self._files.write(*entry)
+
+    async def _reuse(self, shard: Shard, file: File, is_cancelled: IsCancelled) -> bool:
+        """Takes a file of frozen weights from an earlier checkpoint, and returns whether it has.
+
+        A volume's checkpoints share that file, so its damage would pass to every later save. It is
+        therefore read back, except for a notice.
+        """
+        repository, name = self._repository, shard.key.name
+        if not await repository.reuse(name, file, is_cancelled):
+            return False
+        if repository.is_mounted and shard.result.save.reason != "preemption":
+            if is_cancelled():
+                raise OSError(f"the upload of {name} is no longer wanted")
+            try:
+                await repository.check(name, file)
+            except Damage as damage:
+                log.warning("%s, so it is uploaded again", damage)
+                await self._files.delete(f"{name}/{file.name}")
+                return False
+        return True
 
     async def _require_sound(self, shard: Shard, source: Source, lacking: list[File]) -> None:
         """Raises `Damage` if a file has changed in the pod, and the storage has no good copy of it.

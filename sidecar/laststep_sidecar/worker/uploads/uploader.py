@@ -7,6 +7,7 @@ decides which of its attempt's saves are uploaded, and `copies/duties.py` which 
 import logging
 from dataclasses import replace
 
+from laststep_common.formats.frozen_files import is_frozen
 from laststep_common.protocol.messages import SaveResult
 from laststep_sidecar.context import Context, Task
 from laststep_sidecar.stopwatch import Stopwatch
@@ -105,6 +106,8 @@ class Uploader:
             holdings.seal_failed(shard.key.name, OSError(str(damage)))
             holdings.remove(shard.key)
             await held.tier.drop_damaged(shard.key)
+            if any(is_frozen(file.name) for file in shard.result.files):
+                await held.tier.drop_frozen_files()  # or else every later save would be damaged
             raise
         finally:
             holdings.set_uploading(None)
