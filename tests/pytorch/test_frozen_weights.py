@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from laststep.torch import State
 from laststep.torch._checkpoint.fingerprints import fingerprints
+from laststep.torch._checkpoint.pool import Pool, frozen_folder
 from laststep_cli.export import export_model
 from laststep_common.formats import shared_memory
 from laststep_common.formats.files import COMMIT_MARKER, DAMAGE_MARKER, checksum_text
@@ -110,6 +111,22 @@ def test_the_memory_tier_keeps_no_file_of_weights_that_are_trained_now(tmp_path)
         assert len(list((tmp_path / shared_memory.POOL).rglob("*-frozen-*"))) == kept
         model.requires_grad_(True)
     shared_memory.clear(tmp_path)
+
+
+@pytest.mark.parametrize("save", ["memory"], indirect=True)
+def test_a_tier_over_its_budget_frees_the_file_once_no_save_links_it(save, tmp_path, monkeypatch):
+    monkeypatch.setattr(Pool, "grow", lambda _: None)
+    first = save(State(model=build()), 1)
+    pool, [path] = Pool.of(tmp_path), frozen_folder(tmp_path).iterdir()
+    monkeypatch.setattr(shared_memory, "has_room", lambda *_: False)
+    pool.trim()
+    assert path.exists()
+
+    shutil.rmtree(first.directory)
+    pool.free_spare_files()
+    pool.trim()
+
+    assert not path.exists()
 
 
 def test_another_base_model_does_not_get_the_earlier_file(save):

@@ -178,6 +178,18 @@ class Pool:
         with self._lock:
             self._delete([each for each in self._files if each.is_free])
 
+    def _free_frozen_files(self) -> None:
+        """Deletes the files of frozen weights that no save links, and announces their size."""
+        freed = 0
+        for path in frozen_folder(self._memory).glob("*.safetensors"):
+            with contextlib.suppress(FileNotFoundError):
+                if (status := path.stat()).st_nlink == 1:
+                    path.unlink()
+                    freed += status.st_size
+        if freed:  # the next save in memory has to write them again
+            needed = shared_memory.announced(self._memory).get(self._folder.name, 0)
+            shared_memory.announce(self._memory, needed + freed)
+
     def trim(self) -> None:
         """Deletes the free files that the next save will not need, or all if memory is short."""
         # A peer's save for a notice must never be refused for files that are merely convenient.
@@ -193,8 +205,10 @@ class Pool:
                 suiting = [each for each in free if not _unmatched([each], self._generation)]
                 recent = [each for each in suiting if each.held_at > idle_since]
                 self._delete([each for each in _unmatched(free, wanted) if each not in recent])
-        if free and not shared_memory.has_room(self._memory, 1):  # it is at its budget or over
+        if not shared_memory.has_room(self._memory, 1):  # it is at its budget or over
             self.free_spare_files()
+            if not free:  # only as a last resort, since they take longest to write again
+                self._free_frozen_files()
 
     def grow(self) -> None:
         """Adds the files that the next save would lack, if it lacked some at the last call too."""
@@ -244,6 +258,7 @@ class Pool:
                 self.free_spare_files()
                 with contextlib.suppress(RuntimeError):  # Python is exiting
                     fall_back()
+                self._free_frozen_files()
             return False
         return True
 
@@ -297,6 +312,11 @@ class Pool:
         for each in files:
             each.path.unlink(missing_ok=True)
             self._files.remove(each)
+
+
+def frozen_folder(memory: Path) -> Path:
+    """Returns the folder in the memory tier that keeps this rank's files of frozen weights."""
+    return memory / shared_memory.POOL / f"frozen-{os.environ.get('LOCAL_RANK', '0')}"
 
 
 def _unmatched(files: Sequence[PoolFile], sizes: Sequence[int]) -> list[PoolFile]:

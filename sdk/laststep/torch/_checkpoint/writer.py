@@ -12,7 +12,6 @@ import errno
 import functools
 import itertools
 import logging
-import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from pathlib import Path
@@ -32,7 +31,7 @@ from laststep.torch._checkpoint.files import (
     write_share,
 )
 from laststep.torch._checkpoint.frozen import FrozenFile, FrozenWeights
-from laststep.torch._checkpoint.pool import Pool
+from laststep.torch._checkpoint.pool import Pool, frozen_folder
 from laststep.torch._checkpoint.snapshot import Snapshot
 from laststep.torch._checkpoint.staging import Staging
 from laststep.torch._checkpoint.tensors import Piece
@@ -269,12 +268,16 @@ def _keep_in_memory(memory: Path, wanted: Sequence[FrozenFile]) -> Path:
 
     The folder outlasts a restart in place. Raises `OSError` if the tier has no room.
     """
-    folder = memory / shared_memory.POOL / f"frozen-{os.environ.get('LOCAL_RANK', '0')}"
+    folder = frozen_folder(memory)
     folder.mkdir(parents=True, exist_ok=True)
     found = frozen.find(folder, wanted)
     for stale in set(folder.iterdir()).difference(found):
         stale.unlink(missing_ok=True)
     if lacking := [file for file, path in zip(wanted, found, strict=True) if path is None]:
+        size = sum(file.size for file in lacking)
+        # The pool may have been made for these same weights, if they changed after `join`.
+        if not shared_memory.has_room(memory, size) and (pool := Pool.of(memory)):
+            pool.free_spare_files()
         frozen.write(folder, [(file, _within_room(memory, file)) for file in lacking])
     return folder
 
