@@ -182,6 +182,12 @@ def test_a_fingerprint_shows_moves_and_flips_of_signs():
     assert len(set(fingerprints([tensor, tensor.T.contiguous().T, unaligned]))) == 1
 
 
+def test_a_fingerprint_tells_permutation_matrices_apart():
+    identity = torch.eye(65, dtype=torch.float64)
+
+    assert len(set(fingerprints([identity.roll(shift, 0) for shift in range(65)]))) == 65
+
+
 def save_with_a_notice(folder):
     state = State(model=DistributedDataParallel(build()))
     for step, leaving in (1, frozenset()), (2, frozenset({1})):

@@ -37,7 +37,14 @@ def _sums(tensor: torch.Tensor) -> torch.Tensor:
     if data.storage_offset() % _WORD:
         data = data.clone()
     # Odd, since an even number of flips of the top bit, which is a float's sign, would cancel out.
-    columns = math.isqrt(len(data) // _WORD) | 1
-    end = len(data) - len(data) % (columns * _WORD)
-    words = data[:end].view(torch.int64).view(-1, columns)
-    return torch.cat([words.sum(0).view(torch.uint8), words.sum(1).view(torch.uint8), data[end:]])
+    width = math.isqrt(len(data) // _WORD) | 1
+    # Two widths, or all permutation matrices that fit the square would have the same sums.
+    rows, columns = _as_matrix(data, width), _as_matrix(data, width + 2)
+    sums = [each.view(torch.uint8) for each in (rows.sum(1), columns.sum(0))]
+    return torch.cat([*sums, data[min(rows.nbytes, columns.nbytes) :]])
+
+
+def _as_matrix(data: torch.Tensor, width: int) -> torch.Tensor:
+    """Returns as many whole rows of `width` words as the bytes in `data` fill."""
+    end = len(data) - len(data) % (width * _WORD)
+    return data[:end].view(torch.int64).view(-1, width)
