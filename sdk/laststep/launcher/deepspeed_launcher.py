@@ -131,6 +131,7 @@ def _run_ranks(options: Namespace, launch: Launch, devices: list[str] | None) ->
     options.world_info = base64.urlsafe_b64encode(json.dumps(world).encode())
     options.node_rank, options.save_pid = launch.worker, 0
     options.master_addr, options.master_port = launch.master_address, launch.master_port
+    options.enable_elastic_training = False  # older releases read it, and their runner lacks it
     pids: list[int] = []
 
     class Rank(subprocess.Popen[bytes]):
@@ -158,5 +159,7 @@ def _run_ranks(options: Namespace, launch: Launch, devices: list[str] | None) ->
 def _visible_devices(count: int) -> list[str]:
     """Returns the ids of the pod's first `count` devices, for DeepSpeed to make visible."""
     accelerator = importlib.import_module("deepspeed.accelerator").get_accelerator()
-    visible = os.environ.get(accelerator.visible_devices_envs()[0], "").split(",")
+    # Older releases lack the method, and set CUDA's variable for every accelerator.
+    names = getattr(accelerator, "visible_devices_envs", lambda: ["CUDA_VISIBLE_DEVICES"])()
+    visible = os.environ.get(names[0], "").split(",")
     return visible[:count] if all(visible) and len(visible) >= count else [*map(str, range(count))]

@@ -1,0 +1,32 @@
+"""The `deepspeed` command gets what older releases need. Stand-ins take their modules' place."""
+
+import base64
+import json
+import sys
+from argparse import Namespace
+from types import SimpleNamespace
+
+from laststep.launcher import deepspeed_launcher
+
+
+def test_an_older_per_node_launcher_gets_its_settings_and_the_pods_devices(monkeypatch):
+    seen = []
+
+    def main():
+        options = per_node.parse_args()
+        world = json.loads(base64.urlsafe_b64decode(options.world_info))
+        seen.extend([options.enable_elastic_training, world])
+
+    per_node = SimpleNamespace(main=main)
+    monkeypatch.setitem(sys.modules, "deepspeed.launcher.launch", per_node)
+    monkeypatch.setitem(
+        sys.modules, "deepspeed.accelerator", SimpleNamespace(get_accelerator=object)
+    )
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5")
+    launch = SimpleNamespace(
+        workers=1, worker=0, ranks_per_worker=2, master_address="127.0.0.1", master_port=1
+    )
+
+    deepspeed_launcher._run_ranks(Namespace(elastic_training=False), launch, None)
+
+    assert seen == [False, {"worker-0": ["4", "5"]}]
