@@ -15,6 +15,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from laststep._saving import placement
 from laststep.dcp import State, StorageReader, StorageWriter
 from laststep.dcp._weights import find_keys
+from laststep.errors import UsageError
 from laststep_common.formats.tensor_files import group_of
 from tests.pytorch.ranks import checkpoint_at, run_ranks, same
 
@@ -139,6 +140,25 @@ def test_the_state_follows_a_change_of_shape_and_marks_nan(tmp_path):
     assert (bool(first.not_finite), bool(second.not_finite)) == (False, True)
     with pytest.raises(ValueError, match="Size mismatch"):
         State(target).load(first)
+
+
+@pytest.mark.slow
+def test_optimizer_state_that_a_load_would_drop_is_refused(tmp_path):
+    weight = torch.nn.Parameter(torch.ones(2))
+    weight.grad = torch.ones(2)
+    plain, adam = torch.optim.SGD([weight]), torch.optim.Adam([weight])
+    stateless, state = State({"optim": plain}), State({"optim": adam})
+    plain.step()
+    adam.step()
+
+    stateless.check_first_step()
+    with pytest.raises(UsageError, match="get_state_dict"):
+        state.check_first_step()
+
+    State({"app": [adam.state_dict()]}).save(checkpoint := checkpoint_at(tmp_path)).result()
+    with pytest.raises(ValueError, match=r"optimizer app\.0 has no state"):
+        State({"app": [torch.optim.Adam([weight]).state_dict()]}).load(checkpoint)
+    State({"app": [adam.state_dict()]}).load(checkpoint)
 
 
 @pytest.mark.slow

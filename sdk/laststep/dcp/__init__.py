@@ -8,6 +8,7 @@
 - `_staging` makes the copy from which `dcp.async_save` writes.
 - `_share` turns a rank's part of a save plan into tensor pieces.
 - `_state` defines `State`, which keeps its `_plan` from save to save.
+- `_optimizers` finds optimizers whose state a load would drop.
 - `_weights` loads a model's weights alone.
 """
 

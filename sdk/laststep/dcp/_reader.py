@@ -23,6 +23,7 @@ from torch.distributed.checkpoint.state_dict_loader import load
 
 from laststep.checkpoint import Checkpoint
 from laststep.dcp._metadata import NO_AXES, to_metadata
+from laststep.dcp._optimizers import CheckingPlanner
 from laststep.dcp._share import is_plain
 from laststep.dcp._writer import MANIFEST, Location, StorageWriter, directory_of
 from laststep.torch._checkpoint.restorer import Restorer
@@ -151,7 +152,7 @@ def load_alone(state_dict: dict[str, Any], reader: StorageReader) -> None:
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is")
-            load(state_dict, storage_reader=reader, no_dist=True)
+            load(state_dict, storage_reader=reader, planner=CheckingPlanner(), no_dist=True)
     except CheckpointException as error:  # which is no `Exception`
         if isinstance(cause := first_cause(error), OSError):
             raise cause from error

@@ -20,6 +20,7 @@ from laststep._loop import start
 from laststep._runtime import current_job
 from laststep._runtime.peers import Peers
 from laststep.checkpoint import Checkpoint
+from laststep.dcp import _optimizers as optimizers
 from laststep.dcp import _weights as weights
 from laststep.dcp._plan import Plan, Planner
 from laststep.dcp._reader import StorageReader, first_cause, load_alone
@@ -68,6 +69,7 @@ class State(Adapter):
         self._state_dict, self._group = state_dict, process_group
         self._model: Any = state_dict.get("model") if model is None else model
         self._writer, self._generators = Writer(), GlobalGenerators()
+        self._without_state = optimizers.without_state(state_dict)
         self._plan: Plan | None = None
         self._built: dict[str, Any] | None = None
         """The values for which a load is planned, until training starts."""
@@ -86,7 +88,13 @@ class State(Adapter):
             self._generators.end_set_up(at_loop_start=True)
 
     def check_first_step(self) -> None:
-        """Notes that the optimizer has its state."""
+        """Notes that the optimizer has its state. Raises `UsageError` if a resume would drop it."""
+        for name, optimizer in self._without_state.items():
+            if any(optimizer.state.values()):
+                raise UsageError(
+                    f"a resume would lose the state of the optimizer {name}, since DCP loads only "
+                    f"the keys that a state dict has already: {optimizers.REMEDY}"
+                )
         self._has_stepped = True
         self._generators.end_set_up(at_loop_start=False)
 
