@@ -10,6 +10,7 @@ from typing import Any
 from laststep._adapters import packages, trainers
 from laststep.errors import UsageError
 from laststep.job import Job
+from laststep.lightning._builtins import builtin_callbacks
 
 # The two packages hold the same code, but a Trainer refuses the other one's callbacks.
 _standalone = "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules
@@ -68,8 +69,13 @@ class Callback(_lightning.Callback):  # type: ignore[misc,name-defined]
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """Checks that the Trainer can be resumed, and hooks into its fit loop.
 
-        Lightning calls this method. It does nothing for any stage other than `fit`.
+        Lightning calls this method. In a TrainingJob, it also lets LightningCLI overwrite the
+        `config.yaml` of an earlier attempt. It does nothing else for any stage other than `fit`.
         """
+        if trainers.in_job():
+            # LightningCLI puts this callback after the script's, so it has yet to be set up.
+            for saver in builtin_callbacks(trainer, "SaveConfigCallback"):
+                saver.overwrite = True
         kinds = _lightning.callbacks
         finders = (kinds.LearningRateFinder, kinds.BatchSizeFinder)
         tuners = [callback for callback in trainer.callbacks if isinstance(callback, finders)]
