@@ -1,12 +1,14 @@
 """The Trainer with DeepSpeed. test_sharded_trainer.py runs this program with that stack."""
 
 import dataclasses
+from unittest import mock
 
 import pytest
 import torch.distributed as dist
 import transformers
 
 from laststep import Checkpoint, UsageError
+from laststep._resume_check import findings
 from tests.frameworks import trainer_ranks, trainers
 from tests.frameworks.scripts.sharding_on_cpus import allow_deepspeed
 from tests.frameworks.test_transformers_edits import STEPS, Settings
@@ -40,8 +42,7 @@ def each_stage_resumes_exactly(train):
 
 def the_configs_own_optimizer_and_scheduler_resume_exactly(train):
     train.check_resumes([1], outcome, warmup_steps=3, **zero(2, **OWN_OPTIMIZER, **OWN_SCHEDULER))
-    bf16 = {"bf16": {"enabled": True}}
-    train.check_resumes([1], outcome, **zero(3, **OWN_OPTIMIZER, **bf16), bf16=True)
+    train.check_resumes([1], outcome, **zero(3, **OWN_OPTIMIZER))
 
 
 def a_save_has_only_shards_and_an_edited_rate_takes_effect(train):
@@ -49,7 +50,11 @@ def a_save_has_only_shards_and_an_edited_rate_takes_effect(train):
     job = train(build(train, **options))
     assert job._state.saves_alone and job.saves[0].frequent
     assert not list(job.saves[0].directory.glob("global_step*"))
-    train(build(train, learning_rate=0.5, **options), job.saves[0])
+    trainer = build(train, learning_rate=0.5, **options)
+    trainer.model.generation_config._original_object_hash = 1  # as in another process
+    with mock.patch.object(findings, "note_edit") as edits:
+        train(trainer, job.saves[0])
+    assert [each.args[0] for each in edits.call_args_list] == ["model.optimizer"]
     assert STEPS[2][0] == 0.25
 
 

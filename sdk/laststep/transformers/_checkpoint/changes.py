@@ -110,7 +110,7 @@ class RunChanges:
         if not with_shards:
             state = State(**items)
         elif engine:
-            state = State(**items | {"model": engine})
+            state = sharding.engine_state(ignored, **items | {"model": engine})
         else:
             shards = {"model": trainer.model, "optimizer": self._optimizer}
             state = sharding.FsdpState(ignored, **items | shards)

@@ -28,16 +28,28 @@ class FsdpState(State):
 
     def __init__(self, ignore: Iterable[str], /, **items: Any) -> None:
         super().__init__(**items)
-        for item in self._items.all:
-            if isinstance(item, Module | OpaqueOptimizer):
-                known = item.saved_elsewhere or SavedElsewhere()
-                names = known.names.union(ignore)
-                item.saved_elsewhere = dataclasses.replace(known, weights=True, names=names)
+        _skip_attributes(self, (Module, OpaqueOptimizer), ignore)
 
     def on_join(self) -> None:
         """Records the items as they were built."""
         super().on_join()
         self._run_changes()._hyperparameters.clear()
+
+
+def engine_state(ignore: Iterable[str], /, **items: Any) -> State:
+    """Returns a State with a DeepSpeed engine, whose model's attributes in `ignore` are skipped."""
+    state = State(**items)
+    _skip_attributes(state, (Module,), ignore)
+    return state
+
+
+def _skip_attributes(state: State, kinds: tuple[type, ...], ignore: Iterable[str]) -> None:
+    """Makes a State treat the attributes of these kinds of item as it does an `AttributesOf`'s."""
+    for item in state._items.all:
+        if isinstance(item, kinds):
+            known = item.saved_elsewhere or SavedElsewhere()
+            names = known.names.union(ignore)
+            item.saved_elsewhere = dataclasses.replace(known, weights=True, names=names)
 
 
 def suits(trainer: Any) -> bool:
