@@ -91,6 +91,7 @@ nav:
           - how-to/cluster/restrict-access.md
           - how-to/cluster/operate-the-store.md
           - how-to/cluster/respond-to-alerts.md
+          - how-to/cluster/see-what-spot-saves.md
   - Concepts:
       - concepts/preemption.md
       - concepts/handover.md

@@ -1267,6 +1267,74 @@ spec:
                 required:
                 - until
                 type: object
+              cost:
+                description: The job's time on each kind of node, and what that has cost.
+                properties:
+                  until:
+                    description: The time up to which the node time has been counted.
+                    format: date-time
+                    type: string
+                  current:
+                    description: The use to which the workers' time since then belongs.
+                    enum:
+                    - training
+                    - overhead
+                    - preemptions
+                    - spares
+                    type: string
+                  incomplete:
+                    default: false
+                    description: Whether the job had already run when the counting began.
+                    type: boolean
+                  nodes:
+                    description: One entry for each kind of node. Kinds beyond the first 24 share one
+                      entry, which has no price.
+                    items:
+                      description: Adds up a job's time and cost on one kind of node.
+                      properties:
+                        type:
+                          description: The nodes' instance type.
+                          type: string
+                        capacity:
+                          description: Whether the nodes are spot or on-demand machines.
+                          enum:
+                          - spot
+                          - on-demand
+                          - unknown
+                          type: string
+                        price:
+                          type: number
+                          description: The last known price of a node for an hour.
+                        onDemandPrice:
+                          type: number
+                          description: The last known price of an on-demand node of this type for an hour.
+                        held:
+                          description: How many of these nodes the job held at `until`, by purpose.
+                          type: object
+                          additionalProperties:
+                            type: number
+                        seconds:
+                          description: 'The node-seconds by use: training, overhead, preemptions and spares.'
+                          type: object
+                          additionalProperties:
+                            type: number
+                        cost:
+                          description: What those seconds cost, by use.
+                          type: object
+                          additionalProperties:
+                            type: number
+                        onDemandCost:
+                          description: What the seconds of training and overhead would have cost on demand.
+                          type: number
+                      required:
+                      - type
+                      - capacity
+                      type: object
+                    type: array
+                required:
+                - until
+                - current
+                type: object
               totals:
                 description: The counts of notices, lost steps and energy over the job's whole life.
                 properties:

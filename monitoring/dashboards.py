@@ -69,6 +69,10 @@ class Scope:
         change = f"delta({self.series('goodput_seconds', matcher)}[{window}])"
         return f"sum by ({by}) (clamp_min({change}, 0))"
 
+    def change(self, name: str, by: str = "", matcher: str = "") -> str:
+        """Returns a query for a gauge's change in the time range, summed by the labels in `by`."""
+        return f"sum by ({by}) (delta({self.series(name, matcher)}[{IN_RANGE}]))"
+
     def slope(self, name: str) -> str:
         """Returns a query for how fast a gauge rises per second, which is zero while it falls."""
         return f"max(clamp_min(deriv({self.series(name)}[{RECENTLY}]), 0))"
@@ -175,6 +179,7 @@ def fleet() -> models.Dashboard:
                 f"topk(8, {jobs.per_job('spare_seconds_total')})",
             ),
         ],
+        "Cost": _costs(jobs),
         "Jobs and the operator": [
             stacked(
                 "Jobs by phase",
@@ -424,6 +429,48 @@ def _save_durations(scope: Scope) -> list[Any]:
             "The mean time in state.save, in writing after that, and in the commit.",
             {"{{stage}}": scope.mean(STAGES, "stage")},
         ),
+    ]
+
+
+def _costs(scope: Scope) -> list[Any]:
+    """Returns the panels about what the jobs cost in the time range, and what spot saved."""
+    each = "namespace, training_job"
+    on_demand = scope.change("cost_on_demand", each)
+    # The subtraction drops every job that lacks either side.
+    saved = f"{on_demand} - {scope.change('cost', each)}"
+    wasted = scope.change("cost", each, 'use=~"preemptions|spares"')
+    known = "In the time range, of the jobs whose prices are known."
+    sums = [
+        ("Cost", known, "locale", scope.change("cost")),
+        ("Cost on demand", known, "locale", scope.change("cost_on_demand")),
+        ("Saved by spot", known, "locale", f"sum({saved})"),
+        (
+            "Share saved",
+            "The saving, against what the same jobs would have cost on demand.",
+            "percentunit",
+            f"sum({saved}) / (sum({on_demand} and ({saved})) > 0)",
+        ),
+        *(
+            (f"Wasted by {use}", known, "locale", scope.change("cost", matcher=f'use="{use}"'))
+            for use in ("preemptions", "spares")
+        ),
+    ]
+    unpriced = scope.change("unpriced_node_seconds", "instance_type, capacity")
+    return [
+        *(figure(*panel).no_value("unknown") for panel in sums),
+        ranking("Most wasted", "By preemptions and spares.", "locale", f"topk(8, {wasted})"),
+        ranking(
+            "Smallest savings",
+            "A job below zero would have cost less on demand.",
+            "locale",
+            f"bottomk(8, {saved})",
+        ),
+        bars(
+            "Nodes without a price",
+            "The node time that keeps jobs out of this row. Add it to the chart's cost.prices.",
+            "s",
+            {"{{instance_type}}, {{capacity}}": f"{unpriced} > 0"},
+        ).no_value("None"),
     ]
 
 

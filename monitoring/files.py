@@ -17,6 +17,7 @@ _GROUPS: dict[str, Sequence[table.Metric]] = {
     "Saves": table.SAVES,
     "Notices and failures": table.INTERRUPTIONS,
     "Progress": table.PROGRESS,
+    "Cost": table.COST,
     "The operator": table.OF_THE_OPERATOR,
 }
 _REFERENCE = re.compile(r"(?<=<!-- python -m monitoring -->\n).*(?=<!-- end -->)", re.DOTALL)

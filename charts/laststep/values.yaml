@@ -87,6 +87,14 @@ monitoring:
     # Defaults to the release's.
     namespace: ""
 
+# For the cost of jobs in `laststep report` and on the fleet dashboard.
+cost:
+  # The label whose value is a node's type.
+  nodeLabel: node.kubernetes.io/instance-type
+  # The price of one node for an hour, by type, in any one currency.
+  # p5.48xlarge: {spot: 21.50, onDemand: 55.00}
+  prices: {}
+
 # Signals that count as a notice, in addition to the built-in ones.
 notices:
   # - {key: example.com/reclaim, leadSeconds: 120}

@@ -10,6 +10,7 @@ from pydantic import TypeAdapter, ValidationError
 
 from laststep_operator.kube.network_policy import Isolation
 from laststep_operator.kube.notice_sources import Rules
+from laststep_operator.kube.prices import PriceList
 from laststep_store.kv.etcd.connection import Connection
 from laststep_store.kv.etcd.usage import DEFAULT_QUOTA_BYTES
 
@@ -45,6 +46,7 @@ class Settings:
     store_quota_bytes: int = DEFAULT_QUOTA_BYTES
     """The space quota of etcd, of which each namespace gets a share."""
     isolation: Isolation = field(default_factory=Isolation)
+    prices: PriceList = field(default_factory=PriceList)
 
     @classmethod
     def from_environ(cls, environ: Mapping[str, str] = os.environ) -> Self:
@@ -102,4 +104,5 @@ class Settings:
             max_running_jobs=read_count("LASTSTEP_MAX_RUNNING_JOBS", MAX_RUNNING_JOBS),
             store_quota_bytes=read_count("LASTSTEP_STORE_QUOTA_BYTES", DEFAULT_QUOTA_BYTES),
             isolation=Isolation(isolates, peers),
+            prices=PriceList.from_json(environ.get("LASTSTEP_COST")),
         )

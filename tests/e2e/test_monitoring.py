@@ -9,7 +9,7 @@ import pytest
 from tests.e2e.harness.jobs import SPOT_TAINT, PlainJob
 from tests.e2e.harness.prometheus import prometheus
 from tests.e2e.trainers.plain import STEP_SECONDS
-from tests.monitoring.queries import dashboard_queries
+from tests.monitoring.queries import COST_FIGURES, dashboard_queries
 
 SAVES = "laststep_checkpoint_save_duration_seconds_count"
 
@@ -53,8 +53,11 @@ def test_prometheus_sees_where_the_time_went(cluster, tmp_path):
             }
 
         def only_energy_and_protection_are_missing():
-            # This job has no GPU, and its own state writes straight to the volume.
+            # This job has no GPU and no prices, and its own state writes straight to the volume.
             assert without_data() == {
+                *(f"fleet: {title}: {title}" for title in COST_FIGURES),
+                "fleet: Most wasted: {{namespace}}/{{training_job}}",
+                "fleet: Smallest savings: {{namespace}}/{{training_job}}",
                 "fleet: GPU power: power",
                 "job: GPU power: power",
                 "fleet: Save duration against the notice: until protected",

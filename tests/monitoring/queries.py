@@ -5,6 +5,15 @@ from string import Template
 
 from monitoring.files import DASHBOARDS
 
+COST_FIGURES = (
+    "Cost",
+    "Cost on demand",
+    "Saved by spot",
+    "Share saved",
+    "Wasted by preemptions",
+    "Wasted by spares",
+)
+
 
 def dashboard_queries(namespace, training_job):
     """Returns each query for the given job, by its dashboard, panel and legend."""

@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 import yaml
 
+from laststep_operator.kube.prices import Price, PriceList
 from laststep_operator.metrics.table import OF_JOBS, OF_THE_OPERATOR
 from monitoring.files import DASHBOARDS, generated
 from tests.chart.helm import CHART, ROOT, helm, render
-from tests.monitoring.queries import dashboard_queries
+from tests.monitoring.queries import COST_FIGURES, dashboard_queries
 
 CASES = Path(__file__).with_name("alerts.yaml")
 [GROUP] = yaml.safe_load((CHART / "files/alerts.yaml").read_text())["groups"]
@@ -53,6 +54,45 @@ def test_queries_name_only_metrics_that_exist():
     }
     queries = [*dashboard_queries("ml", "gpt").values(), *(rule["expr"] for rule in GROUP["rules"])]
     assert set(re.findall(r"laststep_\w+", " ".join(queries))) - known == set()
+
+
+def test_the_fleets_saving_leaves_out_jobs_that_lack_a_price(tmp_path):
+    def rising(metric, job, per_minute, use=""):
+        labels = f'namespace="ml", training_job="{job}", use="{use}"'
+        return {"series": f"laststep_{metric}{{{labels}}}", "values": f"0+{per_minute}x60"}
+
+    series = [
+        rising("cost", "both", 4, "training"),
+        rising("cost", "both", 1, "preemptions"),
+        rising("cost", "both", 3, "spares"),
+        rising("cost_on_demand", "both", 16),
+        rising("cost", "only-spot", 2, "training"),
+        rising("cost_on_demand", "only-on-demand", 4),
+    ]
+    queries = dashboard_queries("ml", "")
+    checks = [
+        {
+            "expr": f"round({queries[f'fleet: {title}: {title}']}, 0.25)",
+            "eval_time": "60m",
+            "exp_samples": [{"labels": "{}", "value": value}],
+        }
+        for title, value in zip(COST_FIGURES, (300, 600, 240, 0.5, 30, 90), strict=True)
+    ]
+    case = {"interval": "1m", "input_series": series, "promql_expr_test": checks}
+    (tmp_path / "cost.yaml").write_text(json.dumps({"tests": [case]}))
+    promtool("test", "rules", tmp_path / "cost.yaml")
+
+
+def test_the_charts_prices_reach_the_operator_and_a_misspelt_one_is_refused():
+    objects = render({"cost": {"prices": {"p5.48xlarge": {"spot": 21.5, "onDemand": 55}}}})
+    [operator] = objects["Deployment", "laststep-operator"]["spec"]["template"]["spec"][
+        "containers"
+    ]
+    [text] = (each["value"] for each in operator["env"] if each["name"] == "LASTSTEP_COST")
+    prices = {"p5.48xlarge": Price(spot=21.5, on_demand=55)}
+    assert PriceList.from_json(text) == PriceList(prices=prices)
+    misspelt = {"cost": {"prices": {"big": {"ondemand": 55}}}}
+    assert "ondemand" in helm("template", CHART, values=misspelt, check=False).stderr
 
 
 @pytest.mark.parametrize("name", ["fleet", "job"])

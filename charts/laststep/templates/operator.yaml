@@ -64,6 +64,9 @@ spec:
             - name: LASTSTEP_OPERATOR_POD
               valueFrom: {fieldRef: {fieldPath: metadata.name}}
             - {name: LASTSTEP_NOTICES, value: {{ toJson .Values.notices | quote }}}
+            {{- with .Values.cost }}
+            - {name: LASTSTEP_COST, value: {{ toJson . | quote }}}
+            {{- end }}
             {{- with .Values.namespaces }}
             - {name: LASTSTEP_NAMESPACES, value: {{ join "," . | quote }}}
             {{- end }}

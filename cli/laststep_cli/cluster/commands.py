@@ -358,18 +358,34 @@ def report(
         Path | None,
         typer.Argument(metavar="[FILE]", help="The HTML file to write. The default is JOB.html."),
     ] = None,
+    spot_price: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="TYPE=PRICE",
+            help="The hourly price of a spot node, instead of the chart's. Repeat for each type.",
+        ),
+    ] = None,
+    on_demand_price: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TYPE=PRICE", help="The same for an on-demand node."),
+    ] = None,
     namespace: Namespace = None,
     context: Context = None,
     kubeconfig: Kubeconfig = None,
 ) -> None:
-    """Write an HTML report of a job's timeline and goodput."""
+    """Write an HTML report of a job's timeline, goodput and cost."""
     from laststep_cli.cluster.job_status import status_of
+    from laststep_cli.report.costs import Prices, parse_prices
     from laststep_cli.report.page import write_page
 
     with exit_on_error():
+        prices = Prices(
+            parse_prices("--spot-price", spot_price or ()),
+            parse_prices("--on-demand-price", on_demand_price or ()),
+        )
         connection, file = connect(invocation), file or Path(f"{job}.html")
         status = status_of(connection.job(job))
-        write_page(file, f"{connection.namespace}/{job}", status, time.time())
+        write_page(file, f"{connection.namespace}/{job}", status, time.time(), prices)
     print(f"Wrote {file}")
 
 

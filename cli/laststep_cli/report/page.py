@@ -4,9 +4,10 @@ import os
 from datetime import UTC, datetime
 from pathlib import Path
 
-from laststep_cli.report import figures
+from laststep_cli.report import costs, figures
 from laststep_cli.terminal import CommandError, log_line, plain
 from laststep_operator.api.status import JobTimeline, TrainingJobStatus
+from laststep_operator.api.status.cost import Bill
 from laststep_operator.api.status.timeline import NoticeEntry, Point, Saved, Span, read
 
 _BEGINNING = b"<!doctype html><!-- laststep report -->"
@@ -32,16 +33,24 @@ def check_destination(file: Path) -> None:
         raise CommandError(f"cannot write {file}: {error.strerror}") from None
 
 
-def write_page(file: Path, name: str, status: TrainingJobStatus, now: float) -> None:
+def write_page(
+    file: Path,
+    name: str,
+    status: TrainingJobStatus,
+    now: float,
+    prices: costs.Prices = costs.NO_PRICES,
+) -> None:
     """Writes the report of the job called `name` to a file."""
     check_destination(file)
     try:
-        file.write_text(render(name, status, now), encoding="utf-8")
+        file.write_text(render(name, status, now, prices), encoding="utf-8")
     except OSError as error:
         raise CommandError(f"cannot write {file}: {error.strerror}") from None
 
 
-def render(name: str, status: TrainingJobStatus, now: float) -> str:
+def render(
+    name: str, status: TrainingJobStatus, now: float, prices: costs.Prices = costs.NO_PRICES
+) -> str:
     """Returns the HTML of the report of the job called `name`, as of the time `now`."""
     import jinja2
 
@@ -53,6 +62,8 @@ def render(name: str, status: TrainingJobStatus, now: float) -> str:
         lstrip_blocks=True,
     )
     pages.filters |= {"duration": figures.duration, "plain": plain, "log_line": log_line}
+    pages.filters["money"] = costs.money
+    usages = [prices.applied_to(each) for each in status.cost.at(now)] if status.cost else []
     chronicle = status.chronicle or JobTimeline()
     spans = read(Span, chronicle.attempts)
     saves, notices = read(Saved, chronicle.saves), read(NoticeEntry, chronicle.notices)
@@ -65,4 +76,6 @@ def render(name: str, status: TrainingJobStatus, now: float) -> str:
         metric=chronicle.metric,
         curve=figures.curve(read(Point, chronicle.curve)),
         goodput=status.goodput.at(now) if status.goodput else {},
+        usages=usages,
+        bill=Bill.of(usages),
     )

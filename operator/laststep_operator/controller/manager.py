@@ -47,7 +47,7 @@ class Manager:
         self._task: asyncio.Task[None] | None = None
         self._is_leader = False
         self._queue: WorkQueue = WorkQueue(lambda key: self._informer_cache.default_priority(key))
-        self._informer_cache = InformerCache(settings.notices, self._queue.add)
+        self._informer_cache = InformerCache(settings.notices, self._queue.add, settings.prices)
         self.watches = Watches(self._informer_cache, settings.namespaces)
         self._enqueue_all_due = asyncio.Event()
 

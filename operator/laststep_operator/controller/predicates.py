@@ -17,6 +17,7 @@ PROGRESS_FIELDS = {
     "loss_protection",
     "chronicle",
     "goodput",
+    "cost",
     "totals",
 }
 """The status fields that only show training's progress, and so may be written late."""

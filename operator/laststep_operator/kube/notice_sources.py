@@ -23,6 +23,7 @@ from laststep_operator.api.notice_annotation import (
     HORIZON_SECONDS,
     NOTICE_ANNOTATION,
 )
+from laststep_operator.api.status.cost import Capacity
 from laststep_operator.api.times import parse_http_time, parse_time
 from laststep_operator.api.values import Strict
 from laststep_operator.plan.objects import DEFAULT_LEAD_SECONDS, Notice, NoticeKind
@@ -175,9 +176,16 @@ def usual_notice_seconds(node: Body) -> float:
 
 def may_be_spot(node: Body) -> bool:
     """Returns whether a Node is a spot machine. On AWS, a Node without a capacity label counts."""
+    return capacity(node) != "on-demand"
+
+
+def capacity(node: Body) -> Capacity:
+    """Returns whether a Node is a spot machine. Only on AWS may a spot Node lack a label for it."""
     labels = node["metadata"].get("labels") or {}
     kinds = {labels[label].lower() for label in _CAPACITY_LABELS if label in labels}
-    return "spot" in kinds or _is_gke_spot(node) or (_is_on_aws(node) and not kinds)
+    if "spot" in kinds or _is_gke_spot(node):
+        return "spot"
+    return "unknown" if _is_on_aws(node) and not kinds else "on-demand"
 
 
 def conditions(body: Body) -> list[Body]:

@@ -4,7 +4,7 @@ import re
 
 from laststep_operator.api.names import TRAINER_ANNOTATION, WORKER_LABEL
 from laststep_operator.api.times import parse_time
-from laststep_operator.kube import gang_objects, notice_sources, pod_builder
+from laststep_operator.kube import gang_objects, notice_sources, pod_builder, prices
 from laststep_operator.kube.notice_sources import Body, Rules
 from laststep_operator.plan.objects import NO_WORKER, Node, Pod, Termination
 
@@ -21,7 +21,7 @@ _SHORTAGE = re.compile(r"The node was low on resource: ([\w-]{1,63})")
 _MAX_MESSAGE_LENGTH = 2048
 
 
-def node_view(body: Body, rules: Rules) -> Node:
+def node_view(body: Body, rules: Rules, price_list: prices.PriceList = prices.NO_PRICES) -> Node:
     """Returns the parts of a Node that planning needs, with the notices that `rules` recognize."""
     unready = any(
         c["type"] == "Ready" and c["status"] != "True" for c in notice_sources.conditions(body)
@@ -40,6 +40,8 @@ def node_view(body: Body, rules: Rules) -> Node:
         usual_notice_seconds=notice_sources.usual_notice_seconds(body),
         spot=notice_sources.may_be_spot(body),
         zone=(body["metadata"].get("labels") or {}).get(_ZONE_LABEL, ""),
+        kind=price_list.kind_of(body),
+        allocatable=prices.allocatable(body),
     )
 
 
@@ -80,6 +82,7 @@ def pod_view(body: Body) -> Pod:
         deleted=_deleted(metadata),
         # The scheduler gives every cause the reason Unschedulable, so only its message shows this.
         waits_for_volume="ReadWriteOncePod" in (blocker or ""),
+        requests=prices.requests(body),
     )
 
 

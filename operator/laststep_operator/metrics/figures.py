@@ -14,6 +14,7 @@ from laststep_operator.api.status import (
     ProtectedCheckpoint,
     TrainingJobStatus,
 )
+from laststep_operator.api.status.cost import Bill, NodeUsage
 from laststep_operator.plan.status.conditions import PROTECTED, notice_needed
 from laststep_store.schema.keys import JobKey
 from laststep_store.schema.record_cache import RecordCache
@@ -96,6 +97,16 @@ class JobFigures:
     def measures(self) -> Measures:
         """Returns the timings and other measures of all the running attempt's workers, merged."""
         return merge_measures([report.measures for report in self.reports])
+
+    @cached_property
+    def node_usage(self) -> list[NodeUsage]:
+        """Returns the job's time and cost on each kind of node so far."""
+        return self.status.cost.at(self.now) if self.status.cost else []
+
+    @cached_property
+    def bill(self) -> Bill:
+        """Returns the sums of the job's costs, which are unknown until it has held a node."""
+        return Bill.of(self.node_usage) if self.node_usage else Bill(None, None)
 
     @cached_property
     def step_seconds(self) -> float | None:

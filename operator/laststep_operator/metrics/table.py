@@ -105,6 +105,19 @@ def _goodput(job: JobFigures) -> Series:
     return {(part,): round(seconds, 3) for part, seconds in parts.items() if seconds or job.begun}
 
 
+def _cost(job: JobFigures) -> Series | None:
+    by_use = job.bill.by_use
+    return None if by_use is None else {(use,): round(cost, 6) for use, cost in by_use.items()}
+
+
+def _unpriced(job: JobFigures) -> Series:
+    return {
+        (each.type, each.capacity): round(sum(each.seconds.values()), 3)
+        for each in job.node_usage
+        if each.price is None or each.on_demand_price is None
+    }
+
+
 def _counted(name: str) -> Callable[[JobFigures], float | None]:
     """Returns a function that reads the field `name` of the `laststep.TrainState` of a job.
 
@@ -435,7 +448,34 @@ PROGRESS = (
     ),
 )
 
-OF_JOBS = (*SAVES, *INTERRUPTIONS, *PROGRESS)
+# These are gauges for the same reason as the goodput: time can move from one use to another.
+COST = (
+    JobMetric(
+        "laststep_cost",
+        "gauge",
+        "What the job's nodes have cost so far. Absent if one of them has no price.",
+        ("use",),
+        read=_cost,
+        of="every job",
+    ),
+    JobMetric(
+        "laststep_cost_on_demand",
+        "gauge",
+        "What the job would have cost on demand. Absent if one of its nodes has no such price.",
+        read=lambda job: job.bill.on_demand,
+        of="every job",
+    ),
+    JobMetric(
+        "laststep_unpriced_node_seconds",
+        "gauge",
+        "The job's time on each kind of node that lacks its price or its on-demand price.",
+        ("instance_type", "capacity"),
+        read=_unpriced,
+        of="every job",
+    ),
+)
+
+OF_JOBS = (*SAVES, *INTERRUPTIONS, *PROGRESS, *COST)
 
 LEADER = Metric("laststep_operator_leader", "gauge", "1 on the replica that holds the Lease.")
 STORE_OVER_SHARE = Metric(

@@ -7,6 +7,7 @@ from typing import Literal
 from laststep_operator.api.placement import GangKind
 from laststep_operator.api.spec import TrainingJobSpec
 from laststep_operator.api.status import TrainingJobStatus
+from laststep_operator.api.status.cost import Capacity
 from laststep_operator.api.status.totals import NoticeSource
 from laststep_store.schema.keys import JobKey
 
@@ -39,6 +40,20 @@ class Notice:
     """The sort of signal that this is. Code branches on this value, and never on `source`."""
 
 
+Resources = tuple[tuple[str, int], ...]
+"""The names of resources, such as `cpu`, each with its amount in thousandths."""
+
+
+@dataclass(frozen=True)
+class NodeKind:
+    """A node's instance type and capacity, with its prices for an hour where they are known."""
+
+    type: str
+    capacity: Capacity
+    price: float | None = None
+    on_demand_price: float | None = None
+
+
 @dataclass(frozen=True)
 class Node:
     """The parts of a Kubernetes Node that the plan reads."""
@@ -56,6 +71,9 @@ class Node:
     """When the kubelet last renewed its Lease. It is fetched only for a node that may be dead."""
     zone: str = ""
     """The node's label `topology.kubernetes.io/zone`, or empty if it has none."""
+    kind: NodeKind | None = None
+    """What the node is and costs, or None if there is no Node object, as in `laststep run`."""
+    allocatable: Resources = ()
 
 
 @dataclass(frozen=True)
@@ -128,6 +146,7 @@ class Pod:
     """Whether the pod cannot be scheduled because another pod uses its ReadWriteOncePod volume."""
     labeled_as_spare: bool = False
     """Whether the plan has given a spare the number in `worker`, which its label still lacks."""
+    requests: Resources = ()
 
     @property
     def is_spare(self) -> bool:

@@ -19,6 +19,7 @@ from laststep_operator.plan.objects import NO_WORKER, Notice
 from laststep_store.schema import keys
 from laststep_store.schema.records import Histogram, SaveMetrics
 from tests.operator.controller.helpers import eventually, running
+from tests.operator.plan.test_cost import SPOT, trained
 from tests.operator.plan.test_frequent_saves import saving_frequently
 from tests.operator.plan.test_protected_status import protect
 from tests.operator.plan.test_spares import lose, with_ready_spares
@@ -154,9 +155,9 @@ def test_the_counter_of_lost_steps_leaves_out_those_that_may_be_recovered(eventf
 def test_promtool_finds_no_fault_with_any_metric(eventful):
     waiting = World()
     waiting.settle()
-    page = b"".join(
-        Page().render([figures(eventful), replace(figures(waiting), key=keys.JobKey("a", "b"))])
-    )
+    others = {"a": waiting, "b": trained(), "c": trained(replace(SPOT, price=None))}
+    jobs = [replace(figures(world), key=keys.JobKey("a", name)) for name, world in others.items()]
+    page = b"".join(Page().render([figures(eventful), *jobs]))
     families = text_string_to_metric_families(page.decode())
     assert sum(bool(family.samples) for family in families) == len(OF_JOBS)
     result = subprocess.run(["promtool", "check", "metrics"], input=page, capture_output=True)

@@ -25,6 +25,7 @@ def test_unset_variables_get_their_defaults():
         ("LASTSTEP_MAX_RUNNING_JOBS", "0"),
         ("LASTSTEP_NAMESPACES", "team,team-*"),
         ("LASTSTEP_NOTICES", "{"),
+        ("LASTSTEP_COST", '{"prices": {"big": {"spot": -1}}}'),
         ("LASTSTEP_METRICS_FROM", "monitoring"),
         ("LASTSTEP_STORE_QUOTA_BYTES", "2Gi"),
         ("LASTSTEP_STORE_MANAGE_AUTH", "maybe"),

@@ -9,6 +9,7 @@ from typing import Literal
 from pydantic import Field
 
 from laststep_common.protocol.messages import MAX_FINDINGS, Reason
+from laststep_operator.api.status.cost import Cost
 from laststep_operator.api.status.totals import Goodput, Totals
 from laststep_operator.api.values import Model
 
@@ -290,6 +291,9 @@ class TrainingJobStatus(Model):
     )
     goodput: Goodput | None = Field(
         None, description="How the job's time divides into training and each kind of overhead."
+    )
+    cost: Cost | None = Field(
+        None, description="The job's time on each kind of node, and what that has cost."
     )
     totals: Totals = Field(
         Totals(),

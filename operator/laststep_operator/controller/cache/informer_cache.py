@@ -18,6 +18,7 @@ from laststep_operator.controller.cache.object_cache import ObjectCache, name_of
 from laststep_operator.controller.predicates import is_only_progress
 from laststep_operator.controller.workqueue import Priority
 from laststep_operator.kube.notice_sources import Rules
+from laststep_operator.kube.prices import NO_PRICES, PriceList
 from laststep_operator.kube.views import node_view, pod_view
 from laststep_operator.plan.objects import Node, Pod
 from laststep_store.schema.keys import JobKey
@@ -153,7 +154,12 @@ class InformerCache:
     priority of the work queue, or with `None` for the job's default priority.
     """
 
-    def __init__(self, rules: Rules, enqueue: Callable[[JobKey, Priority | None], None]) -> None:
+    def __init__(
+        self,
+        rules: Rules,
+        enqueue: Callable[[JobKey, Priority | None], None],
+        price_list: PriceList = NO_PRICES,
+    ) -> None:
         self._enqueue = enqueue
         self.jobs: ObjectCache[CachedJob | ArchivedJob] = ObjectCache(job_view, self._job_changed)
         self.active_jobs: set[JobKey] = set()
@@ -165,7 +171,7 @@ class InformerCache:
         self._current: dict[JobKey, CachedJob] = {}
         self.pods: ObjectCache[CachedPod] = ObjectCache(parse_pod, self._pod_changed)
         self.nodes: ObjectCache[Node] = ObjectCache(
-            lambda body, _: node_view(body, rules), self._node_changed
+            lambda body, _: node_view(body, rules, price_list), self._node_changed
         )
         self.noticed_nodes: dict[str, Node] = {}
         """The nodes that have a notice or a hint, by name."""

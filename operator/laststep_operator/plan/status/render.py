@@ -13,6 +13,7 @@ from laststep_operator.plan.attempt import save_policy
 from laststep_operator.plan.snapshot import JobSnapshot
 from laststep_operator.plan.status import (
     conditions,
+    cost,
     divergence,
     events,
     findings,
@@ -77,7 +78,9 @@ def describe(
     status = conditions.with_phase_conditions(status, snapshot.now)
     # These come last, because they change only if something else in the status has.
     status = loss_protection.updated(snapshot, status)
-    return status if was_finished else timeline.updated(snapshot, status, requests)
+    if not was_finished:
+        status = timeline.updated(snapshot, status, requests)
+    return cost.updated(snapshot, status)
 
 
 def collect_events(
