@@ -1,13 +1,15 @@
 """A share that is written from a boundary equals the one that a save at that step has written."""
 
 import dataclasses
+import gc
 
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import distribute_tensor
 
 from laststep._rescue.copier import NoBoundary, NoRescue
-from laststep.torch._checkpoint.tensors import TYPES
+from laststep.torch._checkpoint.tensors import TYPES, is_unaliased
 from laststep.torch._state import boundaries
 from laststep_common.formats.tensor_files import Box, Reader, Stored, is_tensor
 from tests.pytorch.ranks import checkpoint_at, run_ranks
@@ -155,6 +157,32 @@ def test_a_partner_writes_what_the_rank_would_have_saved(tmp_path, layout, ranks
         assert [each for each in compared if each[2]] == []
 
 
+def change_sharded_tensors(folder):
+    training = Training("fsdp")
+    weight = training.network.head.weight
+    counts = torch.zeros(4, dtype=torch.int64)
+    training.network.counts = distribute_tensor(counts, weight.device_mesh, weight.placements)
+    training.state.on_join()
+    ring, batches = Ring(training), training.batches()
+    for step in range(1, 6):
+        training.step(next(batches))
+        if step == 4:
+            training.network.counts.to_local().add_(1)
+        ring.keep(step)
+    training.state.save(checkpoint_at(folder / "saved", 5, blocking=True)).result()
+    ring.write_for_ward(folder / "rescued", 5)
+    dist.barrier()
+    unequal = differences(*(content(folder / each, ring.rank) for each in ("saved", "rescued")))
+    training.progress["average"] = weight.detach().clone()
+    return unequal, refusal(lambda: ring.keep(6))
+
+
+def test_a_sharded_tensor_outside_the_weights_is_followed_or_refused(tmp_path):
+    for unequal, refused in run_ranks(2, change_sharded_tensors, tmp_path):
+        assert unequal == []
+        assert refused == (NoRescue, "an item's state_dict gives new sharded tensors")
+
+
 def refusal(action):
     with pytest.raises((NoRescue, NoBoundary, ValueError)) as raised:
         action()
@@ -180,6 +208,12 @@ def provoke_refusals(folder):
         writes.append(str(error))
     training.model(next(batches)).sum().backward()
     unapplied = refusal(lambda: ring.keep(5))
+    frozen = training.network.frozen.weight
+    was_viewed = not is_unaliased(frozen)
+    del baselines, ring.kept
+    ring.copier.release()
+    gc.collect()
+    assert was_viewed and is_unaliased(frozen)
     large = Training("ddp", average=torch.zeros(boundaries.MAX_OWN_BYTES // 4 + 1))
     return writes, unapplied, refusal(lambda: Ring(large).keep(1))
 

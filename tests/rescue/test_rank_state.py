@@ -1,5 +1,6 @@
 """Tests what a rank offers for a rescue, and when it stops paying for boundaries."""
 
+import functools
 import socket
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
@@ -9,6 +10,7 @@ import pytest
 
 from laststep._rescue.copier import NoRescue
 from laststep._rescue.partners import Partners
+from laststep._rescue.rescuer import is_device_error
 from laststep._runtime.rescue_state import (
     COST_SAMPLES,
     MAX_SKIPPED_STEPS,
@@ -67,6 +69,33 @@ def test_no_step_is_offered_that_would_pass_over_an_uncommitted_best(settled_sav
     state.await_save(ordinal=3, step=2)
 
     assert offers(state, settled_saves) == {None: steps}
+
+
+def test_a_pinned_step_at_which_nothing_is_saved_holds_no_rescue_back():
+    state = trained([1, 2])
+    state.await_save(ordinal=0, step=2)
+    state.await_no_save(2)
+
+    assert offers(state) == {None: (1, 2)}
+
+
+def test_one_write_is_not_reported_as_another_that_a_restored_store_has_ordered():
+    state = trained([1, 2])
+    state.apply_orders(RescueOrders("auto", stage="write", step=1, workers=(0,)), 0)
+    assert state.begin_write().step == 1
+    state.end_write(is_written=True)
+    assert state.status().is_written
+    state.apply_orders(RescueOrders("auto", stage="write", step=2, workers=(0,)), 0)
+
+    assert (state.begin_write(), state.status().is_written) == (None, False)
+
+
+def test_an_error_of_a_gpu_is_found_behind_the_exception_that_has_ended_the_script():
+    error = ValueError("the evaluation has failed")
+    assert not (is_device_error(None) or is_device_error(error))
+    error.__cause__ = RuntimeError("CUDA error: uncorrectable ECC error encountered")
+
+    assert is_device_error(error)
 
 
 @pytest.mark.parametrize(
@@ -155,6 +184,17 @@ def test_records_reach_the_first_candidate_on_another_node():
     assert [received.get(timeout=30) for _ in records] == [(0, 2, each) for each in records]
     with pytest.raises(NoRescue, match="no other node"):
         ranks[1].connect([0, 1])
+
+
+def test_records_arrive_although_the_script_has_set_a_default_timeout(request):
+    request.addfinalizer(functools.partial(socket.setdefaulttimeout, socket.getdefaulttimeout()))
+    socket.setdefaulttimeout(0)
+    ranks, received, _ = linked("ab")
+    ranks[0].connect([1])
+    for step in range(3):
+        ranks[0].send(record := Record(step, b"share", ()))
+
+        assert received.get(timeout=30) == (0, 1, record)
 
 
 def test_a_sender_without_the_secret_is_not_heard():

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from laststep_common.formats.naming import checkpoint_name
+from laststep_common.formats.naming import checkpoint_name, frequent_name
 from laststep_common.protocol.messages import Committed, Decision, Save, SaveResult
 from laststep_sidecar import results
 from laststep_sidecar.storage.shards import Shard
@@ -215,6 +215,13 @@ def test_a_staged_save_that_has_not_been_reported_is_kept_however_far_the_ranks_
 
     for unreported in at_the_same_step, far_ahead:
         assert not may_delete(queue, checkpoint_name("token", unreported))
+
+
+def test_a_rescue_is_kept_although_the_survivors_have_saved_a_later_step():
+    queue = queue_of(save(0), save(1))
+
+    assert not may_delete(queue, frequent_name("token", 9, rescued=True), in_memory=True)
+    assert may_delete(queue, frequent_name("earlier", 9, rescued=True), in_memory=True)
 
 
 def test_a_staged_save_is_deleted_once_it_is_given_up_or_settled_as_failed():

@@ -30,7 +30,7 @@ def step(snapshot: JobSnapshot) -> int:
     return max(known, default=status.step)
 
 
-def saved_step(snapshot: JobSnapshot) -> int | None:
+def saved_step(snapshot: JobSnapshot, *, with_rescue: bool = True) -> int | None:
     """Returns the step of the newest save that is durable, resumed, or held by the pods."""
     state = snapshot.records.checkpoint_state
     steps = [commit.step for commit in snapshot.records.history()[:1]]
@@ -40,7 +40,7 @@ def saved_step(snapshot: JobSnapshot) -> int | None:
         steps.append(state.protected.save.step)
     if (frequent := frequent_step(snapshot)) is not None:
         steps.append(frequent)
-    rescue = snapshot.attempt.rescue if snapshot.attempt else None
+    rescue = snapshot.attempt.rescue if snapshot.attempt and with_rescue else None
     if rescue and rescue.stage == "over" and rescue.step is not None:
         steps.append(rescue.step)
     return max(steps, default=None)

@@ -33,6 +33,9 @@ class Copier(Protocol):
         that is no longer needed, or `None`.
         """
 
+    def release(self) -> None:
+        """Lets go of the state's tensors, since no boundary follows for a long time."""
+
     def write(self, checkpoint: Checkpoint, record: Record, copies: Any) -> None:
         """Writes the files of `checkpoint.rank`, whose `record` this is, and declares them.
 

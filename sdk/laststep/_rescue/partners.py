@@ -40,6 +40,7 @@ class Partners:
         """The partner's global rank, once there is one."""
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, 0), family=family)
+        listener.settimeout(None)  # the script may have called `socket.setdefaulttimeout`
         _start(self._accept, listener)
         peers.put(str(peers.rank), [node, host, listener.getsockname()[1], self._secret])
 
@@ -77,7 +78,9 @@ class Partners:
     def _accept(self, listener: socket.socket) -> None:
         with contextlib.suppress(OSError), listener:
             while True:
-                _start(self._receive, Connection(listener.accept()[0].detach()))
+                stream = listener.accept()[0]
+                stream.settimeout(None)
+                _start(self._receive, Connection(stream.detach()))
 
     def _receive(self, connection: Connection) -> None:
         with contextlib.suppress(OSError, EOFError), connection:

@@ -8,6 +8,7 @@ import logging
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from laststep._loop.sequences import Sequences
 from laststep._rescue.copier import Copier, NoBoundary, NoRescue
 from laststep._rescue.partners import Partners
 from laststep._runtime.peers import Peers
-from laststep._runtime.rescue_state import Boundary, Record
+from laststep._runtime.rescue_state import EXIT_PATIENCE_SECONDS, Boundary, Record
 from laststep._runtime.session import RankSession
 from laststep.checkpoint import Checkpoint
 from laststep.launcher import logged_errors
@@ -24,11 +25,9 @@ from laststep_common.formats.done_files import DoneFile
 from laststep_common.formats.naming import checkpoint_name, checkpoint_uuid
 from laststep_common.protocol import codec
 from laststep_common.protocol.messages import SaveResult, printable
+from laststep_common.protocol.rescue import RescueOrders
 
 log = logging.getLogger("laststep")
-
-EXIT_PATIENCE_SECONDS = 30.0
-"""How long a rank whose script has failed waits for a rescue to begin, if no operator answers."""
 
 
 class Rescuer:
@@ -42,7 +41,6 @@ class Rescuer:
         self._partners: Partners | None = None
         self._last: tuple[int, float] | None = None
         """The last step count at which the rank was here, and the time."""
-        self._is_writing = False
         with session.lock:
             self._state.is_supported = True
         session.after_orders = self._write_if_ordered
@@ -62,6 +60,8 @@ class Rescuer:
         if last and last[0] == step - 1:
             with lock:
                 state.note_cost(step, time.thread_time() - began, now - last[1])
+        if not state.is_due(step + 1):
+            self._copier.release()
         if state.is_linked != before:
             self._session.send_status()
 
@@ -118,22 +118,23 @@ class Rescuer:
     def wait_before_exit(self) -> None:
         """Keeps a rank whose script has ended early alive, until the rescue is over."""
         session, state = self._session, self._state
-        error = logged_errors.find(str(getattr(sys, "last_value", "")))
+        has_device_error = is_device_error(getattr(sys, "last_value", None))
         with session.lock:
-            if state.begin_exit(has_device_error=error is not None and error.kind != "peer"):
+            if state.begin_exit(has_device_error=has_device_error):
                 session.send_status()
-                has_begun = lambda: state.orders.stage != "idle"  # noqa: E731
-                session.wait_while_connected(has_begun, EXIT_PATIENCE_SECONDS)
-                session.wait_while_connected(lambda: state.orders.stage in ("idle", "over"))
+                session.wait_while_connected(lambda: state.has_begun, EXIT_PATIENCE_SECONDS)
+                session.wait_while_connected(lambda: not state.is_under_way)
 
     def _write_if_ordered(self) -> None:
-        if self._state.orders.stage == "write" and not self._is_writing:
-            self._is_writing = True
-            threading.Thread(target=self._write, name="laststep-rescue", daemon=True).start()
+        with self._session.lock:
+            orders = self._state.begin_write()
+        if orders:
+            name = "laststep-rescue"
+            threading.Thread(target=self._write, args=[orders], name=name, daemon=True).start()
 
-    def _write(self) -> None:
+    def _write(self, orders: RescueOrders) -> None:
         """Writes the shares that the sidecar has ordered, and tells it how that has ended."""
-        session, orders = self._session, self._state.orders
+        session = self._session
         count = session.rank.orders.ranks_per_worker
         own, local_rank = divmod(session.index, count)
         is_written = False
@@ -183,3 +184,9 @@ class Rescuer:
         if checkpoint.not_finite:
             raise ValueError(f"{checkpoint.not_finite[0]} holds NaN or infinity")
         done_file.finish(dataclasses.replace(blank, files=tuple(checkpoint.declared), staged=True))
+
+
+def is_device_error(error: BaseException | None) -> bool:
+    """Returns whether `error`, or an exception that has led to it, is an error of a GPU."""
+    found = logged_errors.find("".join(traceback.format_exception(error))) if error else None
+    return found is not None and found.kind != "peer"

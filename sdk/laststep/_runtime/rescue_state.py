@@ -31,6 +31,8 @@ COST_SAMPLES = 9
 RETRY_SHARE = 0.0005
 """The share of the training time that goes into measuring a cost again that was too high."""
 MAX_SKIPPED_STEPS = 64
+EXIT_PATIENCE_SECONDS = 30.0
+"""How long a rank whose script has failed waits for a rescue to begin, if no operator answers."""
 _NEVER = sys.maxsize
 
 
@@ -74,6 +76,8 @@ class RescueState:
         self._awaited: list[tuple[int, int]] = []
         """The ordinal and the step of each uncommitted save that no newer one can replace."""
         self._is_exiting = self._has_device_error = False
+        self._ordered: RescueOrders | None = None
+        """The orders for the latest write that has begun."""
         self._is_written: bool | None = None
 
     @property
@@ -158,6 +162,10 @@ class RescueState:
         if self.is_supported:
             self._awaited.append((ordinal, step))
 
+    def await_no_save(self, step: int) -> None:
+        """Notes that no save is made at this step, although one would have been pinned."""
+        self._awaited = [each for each in self._awaited if each[1] != step]
+
     def receive(self, worker: int, record: Record) -> None:
         """Takes in the record of a rank whose worker has this node rank."""
         if worker in self._records or len(self._records) + 1 < MAX_OFFERS:
@@ -166,6 +174,16 @@ class RescueState:
             self._records.setdefault(worker, kept).append(record)
 
     # In a rescue.
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether the operator has begun a rescue, or has ruled one out."""
+        return self._orders.stage != "idle"
+
+    @property
+    def is_under_way(self) -> bool:
+        """Whether a rescue needs the rank's process."""
+        return self._orders.stage in ("offer", "write")
 
     def begin_exit(self, *, has_device_error: bool) -> bool:
         """Notes that the script has ended early, and returns whether to wait for a rescue."""
@@ -182,6 +200,13 @@ class RescueState:
         record = next(found, None)
         return (record, boundary) if record else None
 
+    def begin_write(self) -> RescueOrders | None:
+        """Returns the orders that the rank is to carry out now, if any. It writes only once."""
+        if self._orders.stage != "write" or self._ordered:
+            return None
+        self._ordered = self._orders
+        return self._ordered
+
     def end_write(self, *, is_written: bool) -> None:
         """Records how the writing of the ordered shares has ended."""
         self._is_written = is_written
@@ -197,8 +222,16 @@ class RescueState:
             is_exiting=self._is_exiting,
             has_device_error=self._has_device_error,
             offers=None if self._orders.stage == "idle" else self._offers(),
-            is_written=self._is_written,
+            is_written=False if self._has_other_orders else self._is_written,
         )
+
+    @property
+    def _has_other_orders(self) -> bool:
+        """Whether a store that went back in time has ordered another write than the rank's."""
+        first, last = self._ordered, self._orders
+        if first is None or last.stage != "write":
+            return False
+        return (first.step, first.workers) != (last.step, last.workers)
 
     def _offers(self) -> tuple[Offer, ...]:
         end = min((step for _, step in self._awaited), default=_NEVER)

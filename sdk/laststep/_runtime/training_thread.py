@@ -83,6 +83,8 @@ class TrainingThread:
             await self._io.keep_boundary(SaveResult(state.rescued_save(), stop=state.stop))
         await self._wait_until(lambda: not state.fenced, for_round=True)
         save, only_requested = state.arrive(manual=request is not None)
+        if save is None:
+            state.rescue.await_no_save(state.step)
         if check_at is not None:
             state.check_at(check_at)
         settled = 0

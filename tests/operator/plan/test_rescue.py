@@ -7,6 +7,8 @@ import pytest
 from laststep_common.protocol.messages import LoggedError
 from laststep_common.protocol.rescue import Offer, RescueStatus
 from laststep_operator.plan.attempt import rescue
+from laststep_store.schema import keys
+from laststep_store.schema.records import Hang, StallReport, WatchdogState
 from tests.operator.plan.test_frequent_saves import PERCENT, saving_frequently
 from tests.operator.plan.world import World
 
@@ -118,6 +120,59 @@ def test_a_script_that_has_raised_is_rescued_and_may_then_take_its_time_to_exit(
     world.fail(1, code=3)
 
     assert (world.end.cause, world.end.exit_code, world.end.steps_lost) == ("RankFailed", 3, 0)
+
+
+def test_a_rescue_is_not_taken_for_a_load_that_has_failed():
+    world = writing()
+    for worker in 0, 2:
+        say(world, worker, is_written=True)
+    world.answer()
+    world.get_ready()
+    world.settle()
+    assert world.attempt.number == 2
+
+    assert (world.end.steps_lost, world.attempt.policy.load_may_have_failed) == (0, False)
+
+
+def test_an_error_of_a_gpu_that_shows_after_the_rescue_voids_it():
+    world = prepared(workers=2)
+    say(world, 0, is_exiting=True)
+    offer(world, 0, {0: (240,), 1: (240,)})
+    world.settle(rescue.OFFER_SECONDS)
+    say(world, 0, is_written=True)
+    world.fail(1, code=-6, error=LoggedError("cuda", "CUDA error: an illegal memory access"))
+    world.settle(60)
+    world.start(10)
+
+    assert (world.end.rescued_step, world.end.steps_lost) == (None, 228)
+    assert world.attempt.policy.gpu_error_attempts == (1,)
+
+
+def test_a_rescue_that_outlasts_the_timeout_of_a_step_does_not_make_an_exception_a_hang():
+    world = prepared(workers=2)
+    say(world, 1, is_exiting=True)
+    for worker in 0, 1:
+        offer(world, worker, {worker: (240,)})
+    world.put(keys.WATCHDOG_STATE, WatchdogState(world.attempt.token, hang=Hang("step", 30)))
+    for worker in 0, 1:
+        say(world, worker, is_written=True)
+    world.fail(1, code=3)
+
+    assert (world.end.cause, world.end.exit_code) == ("RankFailed", 3)
+
+
+def test_a_worker_that_comes_back_during_the_rescue_is_still_no_failure_of_the_job():
+    world = prepared(workers=2)
+    world.report(0, stalled=True)
+    world.report(1, stalled=True, stall=StallReport(is_launcher_frozen=True))
+    world.settle()
+    offer(world, 0, {0: (240,), 1: (240,)})
+    world.report(1, stall=StallReport())
+    world.exit(1, 1, error=LoggedError("peer", "Connection closed by peer"))
+    say(world, 0, is_written=True)
+    world.answer()
+
+    assert (world.end.cause, world.end.rescued_step) == ("WorkerLost", 240)
 
 
 def test_a_script_is_let_go_at_once_if_another_worker_is_not_prepared():

@@ -277,13 +277,14 @@ def _flight_recorder(view: AttemptView) -> str | None:
 def _with_steps(view: AttemptView, end: AttemptEnd) -> AttemptEnd:
     """Returns `end` with the step that was reached, the steps lost and the time trained."""
     snapshot = view.snapshot
-    step, saved = progress.step(snapshot), progress.saved_step(snapshot) or 0
-    step = max(step, saved) if view.attempt.rescue else step  # reports lag behind the ranks
+    rescue = None if end.gpu_error else view.attempt.rescue
+    saved = progress.saved_step(snapshot, with_rescue=rescue is not None) or 0
+    step = progress.step(snapshot)
+    step = max(step, saved) if rescue else step  # reports lag behind the ranks
     may_lose_steps = end.cause != "Completed" and snapshot.passed_start_barrier
     lost = max(step - saved, 0) if may_lose_steps else 0
     seconds = progress.seconds_trained(snapshot, snapshot.job.status)
     update = {"step": step, "steps_lost": lost, "training_seconds": seconds}
-    rescue = view.attempt.rescue
     rescued = rescue.step if rescue and rescue.stage == "over" else None
     return end.model_copy(update=update | {"rescued_step": rescued})
 

@@ -95,6 +95,11 @@ def _while_running(view: AttemptView) -> Attempt | Wait:
     if rescuing and rescuing.stage != "over":
         return Wait(rescue.seconds_left(view, rescuing))
     # A script that has failed is given time to exit, since its exit code decides what follows.
+    # The watchdog may have taken its wait for the rescue for a hang.
+    if rescuing and view.hang and rescue.is_any_exiting(view) and not (view.gone or failures):
+        left = rescuing.since + CLEAN_UP_SECONDS - view.snapshot.now
+        if left > 0:
+            return Wait(left)
     if is_broken or (rescuing and not rescue.is_any_exiting(view)):
         raised = bool(failures) and not view.gone and all(e.code > 0 for _, e in failures)
         return _begin_ending(

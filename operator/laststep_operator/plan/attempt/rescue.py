@@ -6,6 +6,7 @@ attempt may end. A rescue that is not whole is never resumed, so giving up is sa
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from laststep_common.protocol.rescue import Offer
 from laststep_operator.plan import progress
@@ -40,6 +41,12 @@ def advance(view: AttemptView, is_broken: bool) -> Rescue | None:
 
     `is_broken` says whether a member is gone, or a rank has failed or hung.
     """
+    rescue = _next_stage(view, is_broken)
+    has_moved = rescue != view.attempt.rescue
+    return replace(rescue, lost=tuple(view.gone)) if rescue and has_moved else rescue
+
+
+def _next_stage(view: AttemptView, is_broken: bool) -> Rescue | None:
     rescue, now = view.attempt.rescue, view.snapshot.now
     given_up = Rescue("over", now)
     if rescue is None:
@@ -47,7 +54,7 @@ def advance(view: AttemptView, is_broken: bool) -> Rescue | None:
         if (is_broken or is_exiting) and is_possible(view.snapshot):
             return Rescue("offer", now)
         return given_up if is_exiting and not is_broken else None
-    if _has_device_error(view) and rescue.stage == "offer":
+    if _has_device_error(view) and rescue.stage != "over":
         return given_up
     if rescue.stage == "offer":
         return _after_offers(view, rescue) or given_up

@@ -54,8 +54,10 @@ def policy(snapshot: JobSnapshot, status: TrainingJobStatus) -> Policy:
         peer_copies=_MODES[checkpoint.peer_copies] if checkpoint else "never",
         frequent_budget=checkpoint.frequent_budget if checkpoint else 0.0,
         rescue=_MODES[checkpoint.rescue] if checkpoint and checkpoint.has_rescues else "never",
+        gpu_error_attempts=tuple(end.attempt for end in status.history if end.gpu_error),
         load_may_have_failed=any(
-            end.cause == "RankFailed" and not end.steps_lost for end in status.history[-1:]
+            end.cause == "RankFailed" and not end.steps_lost and end.rescued_step is None
+            for end in status.history[-1:]
         ),
     )
 

@@ -105,7 +105,8 @@ class AttemptView:
         """Returns whether the member's pod has ended, has vanished or is given up as lost."""
         snapshot, pod = self.snapshot, self.snapshot.members[node_rank]
         alive = self.attempt.members[node_rank] in snapshot.records.alive
-        if node_rank in self.frozen:
+        rescue = self.attempt.rescue if self.phase is not Phase.ENDING else None
+        if node_rank in self.frozen or (rescue and node_rank in rescue.lost):
             return True
         if pod is None:
             # A pod that was deleted by force may still be saving.

@@ -55,8 +55,9 @@ class Watch:
         self.tensors = list({id(v): v for v in values if isinstance(v, torch.Tensor)}.values())
         self._plain = [each for each in self.tensors if _is_plain(each)]
         self._wrapped = [each for each in self.tensors if hasattr(each, "__tensor_flatten__")]
+        unsaved = (each for each in self.tensors if has_data(each) and not is_saved_whole(each))
         self._compared = [
-            (each, each.detach().clone()) for each in self._plain if not is_saved_whole(each)
+            (leaf, leaf.detach().clone()) for each in unsaved for leaf in leaves(each)
         ]
         self._digested = [each for each in values if _can_change_in_place(each)]
         self._objects, self._values = self._read_objects(), self._read_values()

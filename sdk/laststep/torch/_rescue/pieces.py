@@ -68,5 +68,5 @@ def branch(collector: Collector) -> Collector:
     """Returns a collector that knows the tensors of this one, and gathers only further ones."""
     twin = copy.copy(collector)
     vars(twin).update({k: v.copy() for k, v in vars(twin).items() if hasattr(v, "copy")})
-    twin._mine, twin._replicated, twin._shardings = [], [], {}
+    twin._mine, twin._replicated, twin._shardings, twin._flat_shardings = [], [], {}, {}
     return twin

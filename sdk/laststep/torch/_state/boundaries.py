@@ -118,6 +118,9 @@ class _Baseline:
             found.append((["run", item.name, "samples"], []))
             if isinstance(item, Optimizer):
                 found += self._settings(item, tensors)
+        # All ranks would have to agree on their names and writers, and list them in `shards`.
+        if tensors.shard_index():
+            raise NoRescue("an item's state_dict gives new sharded tensors")
         return found, tensors.share()
 
     def _settings(self, item: Optimizer, tensors: Collector) -> Iterator[_Change]:
@@ -184,6 +187,10 @@ class StateCopier:
         values = b"".join([pieces.to_bytes(each.data) for each in own])
         record = Record(step, baseline.share, (baseline.content, changed, values))
         return Boundary(record, copies, self._wanted)
+
+    def release(self) -> None:
+        """Lets go of the State's tensors. A save may defer the copy only of one with no view."""
+        self._baseline, self._plan, self._wanted = None, CopyPlan(), []
 
     def write(self, checkpoint: Checkpoint, record: Record, copies: Copies) -> None:
         """Writes the files of the rank whose `record` this is. It reads no item of the State."""

@@ -89,7 +89,9 @@ def choose(
     lead to it. Of the saves that share a place in the run, as frequent ones do, at most one does.
     """
     start = attempt.policy.init_from, attempt.policy.init_weights_only
-    fit = [each for each in candidates if continues(each, newest, rollback, *start)]
+    unsound = attempt.policy.gpu_error_attempts
+    sound = (c for c in candidates if not (c.save.rescued and c.origin.attempt in unsound))
+    fit = [each for each in sound if continues(each, newest, rollback, *start)]
 
     def recency(each: Candidate) -> tuple[bool, int, int, int, bool]:
         # A job that was deleted and created again counts its attempts from the start.

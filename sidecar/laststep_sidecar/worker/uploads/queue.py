@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
-from laststep_common.formats.naming import checkpoint_name
+from laststep_common.formats.naming import checkpoint_name, frequent_name
 from laststep_common.protocol.messages import MAX_TEXT_LENGTH, Decision, SaveResult
 from laststep_sidecar.observable import Observable, OnChange
 from laststep_sidecar.stopwatch import Stopwatch
@@ -324,6 +324,10 @@ class UploadQueue(Observable):
         only if a later step has been saved, or if the folder is one of `_accounted_folders`.
         """
         if name in self._folders_to_load(in_memory):
+            return False
+        # A rescue becomes a shard only after the attempt, and may be of an earlier step than a
+        # save that the survivors have begun.
+        if name == frequent_name(self.attempt.token, step_of(name), rescued=True):
             return False
         if name not in sealed and name in map(self.name_of, self.to_seal()):
             return False

@@ -78,6 +78,11 @@ class Policy:
     frequent_budget: float = 0.0
     """The share of the training time that frequent saves may cost. With 0 there are none."""
     rescue: RescueMode = "never"
+    gpu_error_attempts: tuple[int, ...] = ()
+    """The recent attempts that have ended with an error of a GPU, whose rescues are not resumed.
+
+    The error may show only after the rescue has been written, as when a core dump comes first.
+    """
     load_may_have_failed: bool = False
     """Whether a rank of the last attempt failed before any new step.
 
@@ -96,6 +101,8 @@ class Rescue:
     """The step that is being written or, once the rescue is over, that has been."""
     stand_ins: tuple[tuple[int, int], ...] = ()
     """The node rank of each member that cannot write its share, and of the one that writes it."""
+    lost: tuple[int, ...] = ()
+    """The node ranks of the members that were gone. They stay the cause, even if they come back."""
 
     def shares_of(self, node_rank: int) -> tuple[int, ...]:
         """Returns the node ranks of the members whose shares the given member writes."""
