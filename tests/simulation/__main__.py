@@ -13,6 +13,7 @@ from tests.simulation.faults import FAULTS
 from tests.simulation.injector import ALL_PHASES
 from tests.simulation.mutations import SEEDS, remembered_seeds
 from tests.simulation.probe_faults import ALL_FAULTS, PROBE_FAULTS
+from tests.simulation.rescue_faults import EVERY_FAULT, RESCUE_FAULTS
 from tests.simulation.rules import MUTATIONS
 from tests.simulation.speed import speed_up
 from tests.simulation.world import simulate
@@ -30,12 +31,13 @@ def main(arguments=None):
     parser.add_argument(
         "--faults",
         nargs="*",
-        choices=ALL_FAULTS,
+        choices=EVERY_FAULT,
         metavar="NAME",
-        help=f"use only these, of: {', '.join(ALL_FAULTS)}",
+        help=f"use only these, of: {', '.join(EVERY_FAULT)}",
     )
     parser.add_argument("--frequent", action="store_true", help="give every job frequent saves")
     parser.add_argument("--probes", action="store_true", help="give jobs probes, and most spares")
+    parser.add_argument("--rescue", action="store_true", help="give jobs rescues, and probes")
     parser.add_argument(
         "--mutations",
         nargs="*",
@@ -44,10 +46,12 @@ def main(arguments=None):
         help="instead, break these rules in turn, or all, and remember the seed that catches each",
     )
     options = parser.parse_args(arguments)
+    allowed = EVERY_FAULT if options.rescue else ALL_FAULTS if options.probes else FAULTS
     if options.faults is None:
-        options.faults = list(ALL_FAULTS if options.probes else FAULTS)
-    elif not (options.probes or PROBE_FAULTS.keys().isdisjoint(options.faults)):
-        parser.error(f"these faults need --probes: {', '.join(PROBE_FAULTS)}")
+        options.faults = list(allowed)
+    elif not allowed.keys() >= set(options.faults):
+        probed, rescued = ", ".join(PROBE_FAULTS), ", ".join(RESCUE_FAULTS)
+        parser.error(f"these faults need --probes: {probed}; and these --rescue: {rescued}")
     return _run_seeds(options) if options.mutations is None else _check_mutations(options.mutations)
 
 
@@ -111,7 +115,7 @@ def _positive(text):
 
 
 def _results(options):
-    fixed = {name: True for name in ("frequent", "probes") if getattr(options, name)}
+    fixed = {name: True for name in ("frequent", "probes", "rescue") if getattr(options, name)}
     run = functools.partial(simulate, faults=options.faults, traced=options.trace, **fixed)
     seeds = range(options.seed, options.seed + options.seeds)
     if options.jobs == 1:
@@ -126,10 +130,10 @@ def _print_counts(faults, seen):
         print(f"{name:20}", *(f"{cell:>10}" for cell in cells))
 
     row("fault", [*ALL_PHASES, "all"])
-    for name in ALL_FAULTS:
+    for name in EVERY_FAULT:
         counts = [faults[name, phase] for phase in ALL_PHASES]
         row(name, [*counts, sum(counts)])
-    totals = [sum(faults[name, phase] for name in ALL_FAULTS) for phase in ALL_PHASES]
+    totals = [sum(faults[name, phase] for name in EVERY_FAULT) for phase in ALL_PHASES]
     row("all", [*totals, sum(totals)])
     print()
     for what, count in sorted(seen.items()):

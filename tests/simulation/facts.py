@@ -121,7 +121,8 @@ class Facts:
             if RECORD in volume.folders.get(sealed, ()):
                 return has(volume, sealed)
             done = volume.folders.get(done_files.folder(name), ())
-            is_done = done_files.status_of(done, ranks) in done_files.WHOLE
+            own = [file for file in done_files.finished(done) if int(file[:5]) in ranks]
+            is_done = done_files.status_of(own, ranks) in done_files.WHOLE
             return is_done and done_files.SUPERSEDED not in done and has(volume, name)
 
         return [pod for pod in self._world.api.pods if holds(pod.memory) or holds(pod.disk)]
@@ -178,6 +179,9 @@ class Facts:
         size, now = trainer.world_size, self._world.kernel.now
         begun = Checkpoint(name, trainer.token, save, age, size, only_if_best, now)
         self.checkpoints.setdefault(name, begun)
+
+    def on_rescuing(self, trainer, save, name):
+        self.on_saving(trainer, save, name, False)
 
     def on_writing_done_file(self, process, _token, name, file, _data):
         """Counts a worker's upload as finished at its done file, whose name lists its ranks."""

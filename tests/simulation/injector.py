@@ -8,13 +8,16 @@ from laststep_sidecar.storage import manifest as layout
 from laststep_store.schema import keys
 from tests.simulation.faults import applies
 from tests.simulation.kernel import Flag, sleep
-from tests.simulation.probe_faults import ALL_FAULTS
+from tests.simulation.rescue_faults import EVERY_FAULT
 from tests.simulation.scenario import COPY_FAULTS, ENDINGS, HINDRANCES
 
 PHASES = ("restart", "restore", "training", "round", "save", "transfer", "commit")
 FREQUENT_PHASES = ("collective", "update", "midpoint", "frequent", "peer copy")
 """Only a job with frequent saves has these: the points of a step, and such a save and its copy."""
-ALL_PHASES = (*PHASES, *FREQUENT_PHASES)
+STEP_POINTS = ("forward", "backward", "collective", "reduced", "update", "boundary")
+"""The points of a step in a job with rescues."""
+RESCUE_STAGES = ("offer", "write")
+ALL_PHASES = tuple(dict.fromkeys((*PHASES, *FREQUENT_PHASES, *STEP_POINTS, *RESCUE_STAGES)))
 
 # A share of the seeds pairs a fault that endangers saves with one that needs a save.
 PAIRED_SHARE = 0.4
@@ -38,7 +41,9 @@ class Injector:
         self._names = names
         self._awaited, self._moment = None, Flag(world.kernel)
         self._unhealed = 1
-        world.kernel.spawn(self._run())
+        self._arrived = None
+        """The rank that has last reached the awaited point of a step."""
+        world.kernel.spawn(self._run_for_rescue() if world.scenario.rescue else self._run())
 
     async def _run(self):
         world, random = self._world, self._random
@@ -60,18 +65,33 @@ class Injector:
             self._unhealed += 1
         self._heal()
 
+    async def _run_for_rescue(self):
+        """Aims the first fault at a point of any step, and the others at what follows."""
+        world, random, script = self._world, self._random, self._world.scenario
+        await self._wait_for("boundary", 60)
+        await sleep(random.random() * script.steps * script.step_seconds * 0.7)
+        await self._wait_for(random.choice(STEP_POINTS), 5)
+        for number, name in enumerate(self._names):
+            if number:
+                await self._wait_for(random.choice([*RESCUE_STAGES * 3, "restart", "restore"]), 60)
+                await sleep(random.choice([0, 0.15, script.save_seconds]) * random.random())
+            world.kernel.spawn(self._inject(name, None if number else self._arrived))
+            self._unhealed += 1
+        self._heal()
+
     async def _wait_for(self, phase, most_seconds):
         self._awaited, self._moment = phase, Flag(self._world.kernel)
         self._world.kernel.after(most_seconds, self._moment.set)
         await self._moment
 
-    async def _inject(self, name):
+    async def _inject(self, name, target=None):
         world, random = self._world, self._random
-        inject, durations = ALL_FAULTS[name]
+        inject, durations = EVERY_FAULT[name]
         if pods := [pod for pod in world.api.pods if pod.running]:
             coordinators = [pod for pod in pods if pod.sidecar.core.is_coordinator]
             ends = [pod for pod in self._transfer() if pod.running]
             pod = random.choice((ends or pods) + coordinators)
+            pod = target.pod if target and target.pod in pods else pod
             seconds = random.choice(durations) * random.uniform(0.7, 1.3)
             if applies(world, name, pod):
                 world.publish("fault", name, self._phase(pod), pod, seconds)
@@ -90,6 +110,8 @@ class Injector:
     def _phase(self, pod):
         facts = self._world.facts
         attempt, rounds = facts.records[keys.ATTEMPT], facts.records[keys.ROUNDS]
+        if attempt and attempt.rescue and attempt.rescue.stage in RESCUE_STAGES:
+            return attempt.rescue.stage
         if point := next((each.point for each in pod.launcher.trainers if each.point), None):
             return point
         if self._transfer():
@@ -110,7 +132,10 @@ class Injector:
             self._moment.set()
 
     def on_attempt(self, _before, attempt):
-        self._reach("restore" if attempt.stage == "running" else "restart")
+        if attempt.rescue and attempt.stage == "running":
+            self._reach(attempt.rescue.stage)
+        else:
+            self._reach("restore" if attempt.stage == "running" else "restart")
 
     def on_rounds(self, _before, rounds):
         if rounds.open:
@@ -134,7 +159,8 @@ class Injector:
     def on_saving(self, _trainer, save, _name, _only_if_best):
         self._reach("frequent" if save.frequent else "save")
 
-    def on_reached(self, _trainer, point):
+    def on_reached(self, trainer, point):
+        self._arrived = trainer if point == self._awaited else self._arrived
         self._reach(point)
 
     def on_writing(self, _process, _token, _folder, file, _data):

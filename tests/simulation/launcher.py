@@ -147,5 +147,6 @@ class Launcher(Process):
             self._world.publish("exiting", trainer, code)
             trainer.die()
             self.trainers = [each for each in self.trainers if each is not trainer]
-            self._exits += (Exit(trainer.number, code, self.kernel.time(), ordered=ordered),)
+            time, error = self.kernel.time(), trainer.logged_error
+            self._exits += (Exit(trainer.number, code, time, ordered=ordered, error=error),)
             self.after(self.latency(0.02), self._reconcile)

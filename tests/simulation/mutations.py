@@ -12,7 +12,7 @@ import types
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tests.simulation.probe_faults import ALL_FAULTS
+from tests.simulation.rescue_faults import EVERY_FAULT
 from tests.simulation.world import simulate
 
 SEEDS = Path(__file__).with_name("seeds.json")
@@ -66,7 +66,7 @@ class Mutation:
         The search begins at the seed `first`, and returns None if it finds no such run.
         """
         faults, seeds = self.faults.split(), range(first, first + SEEDS_SEARCHED)
-        assert set(faults) <= set(ALL_FAULTS)
+        assert set(faults) <= set(EVERY_FAULT)
         run = functools.partial(simulate, faults=faults, **PLAIN | self.job)
         with self.applied():
             results = (run(seed) for seed in seeds)

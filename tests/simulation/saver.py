@@ -108,6 +108,23 @@ class Saver:
             world.publish("finished", name, list(self._own))
         return result
 
+    async def write_rescued(self, number, name, blank, data):
+        """Writes the share of the rank `number` in a rescue, and returns whether that worked."""
+        world, memory, file = self._world, self._memory, shard_name(number)
+        ranks, size = range(number, number + 1), self._trainer.world_size
+        folder, writing = done_files.folder(name), done_files.file_name(ranks, size, "writing")
+        if not memory.has_room(len(data)):
+            return False
+        self._put(memory, folder, writing, b"", make_folder=True)
+        self._put(memory, name, file, data[:1], make_folder=True)
+        await sleep(world.scenario.save_seconds * world.random.uniform(0.5, 1))
+        if not (self._put(memory, name, file, data) and self._remove(memory, folder, writing)):
+            return False
+        declared = dataclasses.replace(measured(file, data), reader=number)
+        result = dataclasses.replace(blank, files=(declared,))
+        path, entry = done_files.entry(name, self._orders.origin, result, ranks, size)
+        return self._put(memory, *path.split("/"), entry)
+
     @property
     def _orders(self):
         return self._trainer.rank.orders

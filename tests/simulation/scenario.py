@@ -82,6 +82,8 @@ class Scenario:
     min_workers: int | None = None
     node_seconds: float = 0
     """How long a new node takes to come, for each pod beyond the job's first ones."""
+    rescue: bool = False
+    """Whether the ranks keep boundaries for a rescue. It needs `probes`."""
 
     @classmethod
     def draw(cls, random, faults):
@@ -163,6 +165,16 @@ class Scenario:
             stop_at=self.stop_at and random.randrange(steps // 2, steps),
         )
 
+    def with_rescues(self, random):
+        """Returns a job like this one, which has probes, whose survivors save the last step."""
+        return replace(
+            self,
+            rescue=True,
+            peer_copies=True,
+            node_seconds=random.choice([0, 0, 20]),
+            storage=self.storage if random.random() < 0.3 else "quick",
+        )
+
     @property
     def every_seconds(self):
         return None if self.every == "never" else float(self.every.removesuffix("s"))
@@ -198,6 +210,7 @@ class Scenario:
         fields = spec.model_dump(by_alias=True, exclude_unset=True)
         fields |= {"spares": self.spares}
         fields |= {"minWorkers": min(self.min_workers, spec.workers)} if self.min_workers else {}
+        fields["checkpoint"] |= {"rescue": "Always"} if self.rescue else {}
         fields["timeouts"]["step"] = f"{PROBED_STEP_TIMEOUT_SECONDS}s"
         return TrainingJobSpec.model_validate(fields)
 

@@ -9,9 +9,10 @@ import pytest
 
 from laststep_sidecar.coordinator import frequency
 from tests.simulation.faults import FAULTS
-from tests.simulation.injector import FREQUENT_PHASES, PHASES
+from tests.simulation.injector import FREQUENT_PHASES, PHASES, RESCUE_STAGES, STEP_POINTS
 from tests.simulation.probe_faults import ALL_FAULTS
-from tests.simulation.rules.jobs import FREQUENT, LAGGING, PROBED
+from tests.simulation.rescue_faults import EVERY_FAULT, SINGLE_LOSSES
+from tests.simulation.rules.jobs import FREQUENT, LAGGING, PROBED, RESCUED
 from tests.simulation.world import simulate
 
 ROOT = Path(__file__).parents[2]
@@ -123,6 +124,39 @@ def test_a_spare_takes_the_place_of_a_silent_worker(fault, situation):
         if result.seen[situation]:
             return
     pytest.fail(f"no seed has reached {situation}")
+
+
+def faults_until(missing, faults, seeds, **job):
+    """Simulates seeds until each of the phases and situations in `missing` has been reached."""
+    for seed in range(seeds):
+        result = simulate(seed, faults, **RESCUED | job)
+        assert result.violation is None
+        if not (missing := missing - {phase for _, phase in result.faults} - result.seen.keys()):
+            return
+    pytest.fail(f"no seed has reached {missing}")
+
+
+def test_a_lost_node_costs_no_step_with_a_rescue():
+    faults_until({"faults that lost no step: node_kill"}, ["node_kill"], seeds=4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", SINGLE_LOSSES)
+def test_each_kind_of_loss_is_rescued(fault):
+    faults_until({f"faults that lost no step: {fault}"}, [fault], seeds=30)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["rank_kill", "zombie", "two_node_kill"])
+def test_the_guarantees_hold_for_a_fault_at_every_point_of_a_step(fault):
+    faults_until({*STEP_POINTS, "ranks that resumed a rescue"}, [fault], seeds=60, workers=4)
+
+
+@pytest.mark.slow
+def test_the_guarantees_hold_with_rescues():
+    results = [simulate(seed, EVERY_FAULT, rescue=True) for seed in range(30)]
+    assert {result.seed: str(result.violation) for result in results if result.violation} == {}
+    assert {phase for result in results for _, phase in result.faults} >= set(RESCUE_STAGES)
 
 
 @pytest.mark.parametrize("seed", range(10))

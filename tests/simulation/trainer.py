@@ -15,14 +15,16 @@ from laststep._runtime.training_thread import TrainingThread
 from laststep.errors import Interrupted, SaveFailed, UsageError
 from laststep_common.formats.naming import checkpoint_name
 from laststep_common.protocol import messages
-from laststep_common.protocol.messages import Hello
+from laststep_common.protocol.messages import Hello, LoggedError
 from tests.simulation.kernel import Flag, Process, sleep
+from tests.simulation.rescuer import Rescuer
 from tests.simulation.saver import Saver
 from tests.simulation.scenario import shard, shard_name, trained
 from tests.simulation.sidecar import PROGRESS_SECONDS, SidecarConnection
 
 UPDATE_SHARE = 0.1
 """The part of a step that follows its collective, in a job with frequent saves."""
+PEER_ERROR = LoggedError("peer", "Connection closed by peer")
 
 
 class Crash(Exception):
@@ -65,8 +67,10 @@ class Trainer(Process):
         self.weights = self.collectives = 0
         self.saving = self.hangs = self.has_begun = False
         self.point = None
-        """Which of the injector's `FREQUENT_PHASES` the rank is in, if any."""
-        self.saver = Saver(world, self)
+        """Which of the injector's `FREQUENT_PHASES` or `STEP_POINTS` the rank is in, if any."""
+        self.raises = self.has_crashed = False
+        self.logged_error = None
+        self.saver, self.rescuer = Saver(world, self), Rescuer(world, self)
         self.link = None
         self._io = SimulatedIO(world, self)
         self._thread = TrainingThread(self.rank, self._io)
@@ -91,8 +95,12 @@ class Trainer(Process):
         except Interrupted as interruption:
             code = interruption.code
         except (Crash, SaveFailed, UsageError) as crash:
+            if self.raises:
+                self._world.publish("rank_killed", self)
             self._world.publish("crashed", self, str(crash))
-            code = 1
+            code, self.has_crashed = 1, True
+            if self.rank.end is None and self._thread.ended_by is None:
+                await self.rescuer.wait_before_exit(self.logged_error not in (None, PEER_ERROR))
         await sleep(self.latency(0.1))
         self.link.flush()
         self._on_exit(self, code)
@@ -103,16 +111,7 @@ class Trainer(Process):
             rank.set_total(script.steps)
         while rank.end is None and rank.step < script.steps:
             step = rank.step
-            await sleep(self._about(script.step_seconds * (1 - UPDATE_SHARE * script.frequent)))
-            if self.hangs:
-                self._world.publish("hung", self)
-                await Flag(self.kernel)
-            with self.at("collective"):
-                await self.collective()
-            if script.frequent:
-                with self.at("update"):
-                    await sleep(self._about(script.step_seconds * UPDATE_SHARE))
-            self.weights = trained(self.weights, step)
+            await (self._step_in_parts(step) if script.rescue else self._step(step))
             request = SaveRequest({"loss": float(step * 7 % 5)}, script.only_if_best)
             if step in script.manual_saves and not script.saves_between_steps:
                 self._thread.defer_save(request)
@@ -123,10 +122,44 @@ class Trainer(Process):
                 await self._thread.save_now(request)
         await self._thread.finish("total" if script.knows_total else "finish")
 
+    async def _step(self, step):
+        script = self._script
+        await sleep(self._about(script.step_seconds * (1 - UPDATE_SHARE * script.frequent)))
+        await self._reduce()
+        if script.frequent:
+            with self.at("update"):
+                await sleep(self._about(script.step_seconds * UPDATE_SHARE))
+        self.weights = trained(self.weights, step)
+
+    async def _step_in_parts(self, step):
+        """Trains a step of which each part can be struck, and whose update tears the weights."""
+        await self._spend("forward", 0.3)
+        await self._spend("backward", 0.5)
+        await self._reduce()
+        await self._spend("reduced", 0.1)
+        updated, self.weights = trained(self.weights, step), self.weights + 1
+        await self._spend("update", 0.1)
+        self.weights = updated
+
+    async def _spend(self, point, share):
+        with self.at(point):
+            await sleep(self._about(self._script.step_seconds * share))
+        if self.raises:
+            if self.kernel.random.random() < 0.3:  # a `finally` block destroys the process group
+                self.group.break_up()
+            raise Crash("the script has raised")
+
+    async def _reduce(self):
+        if self.hangs:
+            self._world.publish("hung", self)
+            await Flag(self.kernel)
+        with self.at("collective"):
+            await self.collective()
+
     @contextlib.contextmanager
     def at(self, point):
-        """Shows the injector where the rank is, if its job makes frequent saves."""
-        if self._script.frequent:
+        """Shows the injector where the rank is, if its job makes frequent saves or rescues."""
+        if self._script.frequent or self._script.rescue:
             self.point = point
             self._world.publish("reached", self, point)
         yield
@@ -149,6 +182,9 @@ class Trainer(Process):
         self.group.wake_all()
         while count_arrived() < self.world_size or self.group.is_cut:
             if self.group.broken and not self.host.cuts:
+                self.logged_error = self.logged_error or (
+                    PEER_ERROR if self._script.rescue else None
+                )
                 raise Crash("a peer is gone")
             await self.changed
 
@@ -170,6 +206,7 @@ class Trainer(Process):
         self.has_begun = True
         if self._script.frequent and self.saver.may_stage:
             rank.offer_frequent_saves()
+        rank.rescue.is_supported = self._script.rescue and self.saver.may_stage
         if resume := rank.orders.resume:
             with rank.activity("restore"), io.stall():
                 await self._load(resume)
@@ -213,6 +250,7 @@ class SimulatedIO:
 
     def on_orders(self, orders):
         self._trainer.rank.apply_orders(orders)
+        self._trainer.rescuer.write_if_ordered()
         self._trainer.changed.set()
 
     def on_refusal(self, refusal):
@@ -271,6 +309,9 @@ class SimulatedIO:
         answers.append(skip)
         await trainer.wait_for_all(lambda: len(answers))
         return skip or (Skip() if any(answers) else None)
+
+    async def keep_boundary(self, blank):
+        await self._trainer.rescuer.keep_boundary(blank)
 
     async def start_write(self, blank):
         trainer, save = self._trainer, blank.save

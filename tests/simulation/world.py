@@ -6,7 +6,7 @@ import random
 import traceback
 from dataclasses import dataclass, field, replace
 
-from tests.simulation import trace
+from tests.simulation import rescue_faults, trace
 from tests.simulation.checkers import CHECKERS
 from tests.simulation.checkers.base import Violation
 from tests.simulation.cluster import Api
@@ -43,7 +43,8 @@ def simulate(seed, faults=tuple(FAULTS), traced=False, **fixed):
     """Runs one seed with the given kinds of fault, and returns its Result.
 
     `fixed` gives fields of the `Scenario` that are not left to the seed. If it gives any, the job
-    makes frequent saves only with `frequent=True`. It has probes only with `probes=True`.
+    makes frequent saves only with `frequent=True`. It has probes only with `probes=True`, and
+    rescues only with `rescue=True`, which implies probes and may bring frequent saves.
     """
     world = World(seed, faults, traced, fixed)
     try:
@@ -73,6 +74,9 @@ class World:
         scenario = Scenario.draw(self.random, kinds)
         # With a generator of their own, these draws do not change the other jobs' recorded seeds.
         variant = random.Random(f"frequent {seed}")
+        if fixed.get("rescue"):
+            fixed = {"probes": True, "frequent": variant.random() < 0.4} | fixed
+        drawn = kinds
         if fixed.get("frequent", variant.random() < FREQUENT_SHARE and not fixed):
             scenario = scenario.with_frequent_saves(variant)
             if losses := [name for name in LOSSES if name in faults]:
@@ -81,6 +85,9 @@ class World:
             scenario = scenario.with_probes(variant)
             if telling := [name for name in (*PROBE_FAULTS, *LOSSES, "notice") if name in faults]:
                 kinds = [variant.choice(telling), *kinds[: variant.choice([0, 1, 3])]]
+        if fixed.get("rescue"):
+            scenario = scenario.with_rescues(variant)
+            kinds = rescue_faults.choose_kinds(variant, faults, drawn)
         self.scenario = replace(scenario, **fixed)
         self.facts = Facts(self)
         self.groups, self._spec_changes = {}, {}

@@ -18,6 +18,12 @@ from tests.simulation.checkers.copies import (
 )
 from tests.simulation.checkers.frequent import FrequentSavesAreSilent, NodeLossCostsFewSteps
 from tests.simulation.checkers.losses import LostStepsAreCounted, NothingHeldIsLost
+from tests.simulation.checkers.rescues import (
+    NoRescueAfterDeviceError,
+    OneFaultLosesNoStep,
+    RescueEnds,
+    RescueIsOfOneBoundary,
+)
 from tests.simulation.checkers.rounds import HandoverLosesNoStep, NoticeLosesNoStep, OrderlyRounds
 from tests.simulation.checkers.spares import (
     FrozenWorkersAreFound,
@@ -51,5 +57,9 @@ CHECKERS = (
     SparesAreReplaced,
     NoFalseAlarm,
     FrozenWorkersAreFound,
+    RescueIsOfOneBoundary,
+    OneFaultLosesNoStep,
+    NoRescueAfterDeviceError,
+    RescueEnds,
     Progress,
 )

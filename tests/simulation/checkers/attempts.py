@@ -9,6 +9,8 @@ from tests.simulation.scenario import FREEZES, STEP_TIMEOUT_SECONDS
 
 FAILURES = ("RankFailed", "Hung", "Fatal")
 PREEMPTIONS = ("Preempted", "WorkerLost")
+BLAMED = {"rank_kill", "operator_kill", "script_error", "device_error", "device_abort"}
+"""With only these faults, a failure has to name a rank that one of them has struck."""
 UPLOAD_WAIT_SECONDS = 10.0
 
 
@@ -183,7 +185,7 @@ class InterruptionsAreFree(Causes):
                 self.fail(f"the job fails for good: {end.message}")
         elif end.cause in FAILURES and not self.has_failed(end):
             self.fail(f"attempt {end.attempt} counts as a failure: {end.message}")
-        elif set(self.facts.faults) <= {"rank_kill", "operator_kill"} and self.has_failed(end):
+        elif set(self.facts.faults) <= BLAMED and self.has_failed(end):
             blamed = end.rank if end.cause == "RankFailed" else None
             if blamed not in self._killed:
                 self.fail(f"ranks {self._killed} were killed, and the cause given is {end.message}")

@@ -7,6 +7,7 @@ from laststep_sidecar.storage import shards
 from tests.simulation.checkers.base import Checker
 from tests.simulation.checkers.rounds import NoticeLosesNoStep
 from tests.simulation.pod_folders import save_of
+from tests.simulation.rescue_faults import ECC_ERROR
 
 # A sidecar's view of the store is at most this old, unless a fault holds it up.
 LAG_SECONDS = 1.0
@@ -174,6 +175,9 @@ class NewestSaveIsResumed(Troubles):
         """Returns whether the last coordinator that chose a resume may still commit a save."""
         states = [run.state for run in self.facts.runs.values() if run.state and run.state.ready]
         if checkpoint.marked_at or checkpoint.only_if_best or not states:
+            return False
+        ranks = self.world.groups[checkpoint.token].ranks
+        if checkpoint.save.rescued and any(each.logged_error is ECC_ERROR for each in ranks):
             return False
         state = states[-1]
         if state.protected and state.protected.name == checkpoint.name:

@@ -2,6 +2,7 @@
 
 from laststep_store.schema import keys
 from tests.simulation.checkers.base import Checker
+from tests.simulation.checkers.rescues import seconds_to_rescue
 
 POLL_SECONDS = 0.5
 PLAIN_LOSSES = {"node_kill", "two_node_kill", "notice", "eviction", "notice_in_restart"}
@@ -72,7 +73,7 @@ class GoesOnWithThePodsItHas(Polling):
         if self.facts.faults == ["notice_in_restart"] and len(self.leaving) == 2:
             needed = script.min_workers or needed
         seconds = self.PROBED_SECONDS if self._is_probed else self.LEASED_SECONDS
-        seconds += 2 * script.step_seconds + script.whole_save_seconds
+        seconds += 2 * script.step_seconds + script.whole_save_seconds + seconds_to_rescue(script)
         is_idle = not self.can_train(run) and not any(t.rank.end for t in run.trainers)
         self.limit("the job has enough pods, and waits", is_idle and len(pods) >= needed, seconds)
 
@@ -142,7 +143,7 @@ class FrozenWorkersAreFound(Checker):
         is_training = steps and 2 < min(steps) < (script.stop_at or script.steps) - 2
         if is_training and script.synchronised and pod.launcher.trainers and seconds > self.SECONDS:
             self._frozen = run
-            self.world.kernel.after(self.SECONDS, self._require_ended)
+            self.world.kernel.after(self.SECONDS + seconds_to_rescue(script), self._require_ended)
 
     def _require_ended(self):
         if self._frozen and self.facts.records[keys.ATTEMPT].stage == "running":

@@ -55,3 +55,13 @@ PROBED = UNSAVED | {
     "frequent": False,
 }
 """A job with a spare, for which a new node is slow to come."""
+
+RESCUED = PROBED | {
+    "rescue": True,
+    "peer_copies": True,
+    "memory_shards": AMPLE_SHARDS,
+    "storage": "quick",
+    "steps": 10,
+    "step_seconds": 0.6,
+}
+"""A job that only a rescue keeps from losing all of its steps."""
