@@ -90,8 +90,8 @@ MUTATIONS = [
     Mutation(
         "a_failed_interruption_does_not_end_the_attempt",
         OUTCOME,
-        "if view.gone or failures or view.hang:",
-        "if view.gone or failures or view.hang or (view.request and ends._last_save_error(view)):",
+        "or failures or view.hang)",
+        "or failures or view.hang or (view.request and ends._last_save_error(view)))",
         "storage_refuses template_change",
         "NothingHeldIsLost",
     ),
