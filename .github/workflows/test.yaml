@@ -4,6 +4,7 @@ on:
   push:
     branches: [main]
   pull_request:
+  workflow_call:
 
 permissions:
   contents: read
@@ -39,3 +40,24 @@ jobs:
         with: {install_only: true}
       - run: make test-kubelet
         env: {LASTSTEP_E2E_CLUSTER: kind}
+
+  # Builds the image on each architecture, installs the chart with it, and runs a job.
+  image:
+    strategy:
+      fail-fast: false
+      matrix: {runner: [ubuntu-24.04, ubuntu-24.04-arm]}
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 30
+    steps:
+      - uses: actions/checkout@v4
+      - uses: azure/setup-helm@v4
+      - uses: helm/kind-action@v1
+        with: {cluster_name: laststep}
+      - run: docker build --tag laststep:test .
+      - run: kind load docker-image --name laststep laststep:test
+      - run: >-
+          helm install laststep charts/laststep --namespace laststep-system --create-namespace
+          --set image.tag=test --wait --timeout 10m
+      - run: helm test laststep --namespace laststep-system --logs
+      - if: failure()
+        run: kubectl describe pods --namespace laststep-system
