@@ -44,6 +44,8 @@ PREFIXES = {
             "coredns",
         ],
     ),
+    # The oldest Kubernetes that the chart names.
+    "oldest-cluster": (["kubernetes-server 1.29.*"], ["kube-apiserver-oldest"]),
     "s3": (["minio-server"], ["minio"]),
     # The oldest Python that the library supports.
     "python3.10": (["python 3.10.*"], ["python3.10"]),
@@ -102,7 +104,7 @@ def main(directory):
         for program in programs:
             link = directory / "bin" / program
             link.unlink(missing_ok=True)
-            link.symlink_to(Path("..", name, "bin", program))
+            link.symlink_to(Path("..", name, "bin", program.removesuffix("-oldest")))
             if not link.exists():
                 sys.exit(f"None of the packages in {directory / name} has the program {program}")
 
