@@ -8,6 +8,7 @@ import http.server
 import os
 import secrets
 import socket
+import ssl
 import threading
 import time
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from urllib.parse import quote, unquote, urlsplit
 from obstore.store import S3Store
 
 from tests.support import children
+from tests.support.etcd import write_certificates
 from tests.support.ports import free_ports
 from tests.support.wait import until
 
@@ -39,12 +41,24 @@ def inherited():
 
 
 class Minio:
-    """A MinIO server that runs for the length of a `with` block."""
+    """A MinIO server that runs for the length of a `with` block.
 
-    def __init__(self, directory):
+    With `tls`, it serves HTTPS with a certificate from the CA in the file `ca`.
+    """
+
+    def __init__(self, directory, tls=False):
         self._directory = directory
         self.address = f"127.0.0.1:{free_ports(1)[0]}"
-        self.url = f"http://{self.address}"
+        self.url = f"{'https' if tls else 'http'}://{self.address}"
+        self.ca = self._tls = None
+        if tls:
+            certificates = directory / "certs"
+            certificates.mkdir()
+            write_certificates(certificates)
+            (certificates / "member.crt").rename(certificates / "public.crt")
+            (certificates / "member.key").rename(certificates / "private.key")
+            self.ca = certificates / "ca.crt"
+            self._tls = ssl.create_default_context(cafile=self.ca)
 
     def __enter__(self):
         settings = {
@@ -119,11 +133,14 @@ class Minio:
         headers["authorization"] = (
             f"AWS4-HMAC-SHA256 Credential={KEY}/{scope},SignedHeaders={names},Signature={key.hex()}"
         )
-        return _exchange(self.address, method, path, b"", headers)[0].status
+        return _exchange(self.address, method, path, b"", headers, self._tls)[0].status
 
 
-def _exchange(address, method, path, body, headers):
-    connection = http.client.HTTPConnection(address, timeout=120)
+def _exchange(address, method, path, body, headers, tls=None):
+    if tls:
+        connection = http.client.HTTPSConnection(address, timeout=120, context=tls)
+    else:
+        connection = http.client.HTTPConnection(address, timeout=120)
     try:
         connection.request(method, path, body, headers)
         response = connection.getresponse()

@@ -11,6 +11,7 @@ import os
 import re
 from collections.abc import Awaitable, Callable, Iterator
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, BinaryIO
 from urllib.parse import quote
 
@@ -270,6 +271,11 @@ class Bucket:
             yield
         except (BaseError, FileNotFoundError, ValueError) as error:
             cause = str(error).partition("\n\nDebug source")[0]
+            if "InvalidCertificate" in str(error):
+                cause += (
+                    "; the server's certificate is not trusted: if a private CA signed it, mount "
+                    f"the CA's PEM file and give its path in {_ca_variable(self._url)}"
+                )
             raise OSError(f"{self._url}: {cause}") from None
 
 
@@ -313,4 +319,23 @@ def _client_options(url: str) -> Any:
     given = {key: os.environ.get(prefix + key.upper()) for key in _CONNECTION_SETTINGS}
     # The limit is on silence: a whole request may be a very large file.
     limits = {"timeout": timedelta(days=1), "read_timeout": timedelta(seconds=60)}
-    return limits | {key: value for key, value in given.items() if value}
+    options = limits | {key: value for key, value in given.items() if value}
+    return options | _private_roots(url)
+
+
+def _ca_variable(url: str) -> str:
+    """Returns the name of the variable that may give a file of further CAs to trust."""
+    return _VARIABLE_PREFIXES[url.partition("://")[0]] + "CA_BUNDLE"
+
+
+def _private_roots(url: str) -> dict[str, bytes]:
+    """Returns the client option that trusts the user's CAs beside the system's, if any are set."""
+    variable = _ca_variable(url)
+    if not (path := os.environ.get(variable)):
+        return {}
+    try:
+        return {"root_certificate": Path(path).read_bytes()}
+    except OSError as error:
+        # The sidecar inherits the variable, which may name a file of the trainer's image only.
+        log.warning("cannot read %s, so only the system's CAs are trusted: %s", variable, error)
+        return {}
