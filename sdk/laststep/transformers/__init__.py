@@ -15,6 +15,7 @@ installed.
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 from laststep._adapters import packages, trainers
@@ -124,4 +125,15 @@ class Attachment:
             )
         self._run = Run(self._trainer, resume_from_checkpoint)
         with self._run.patched():
-            return self._plain_train(self._run.source, trial, *args, **kwargs)
+            return _call_train(self._plain_train, self._run.source, trial, *args, **kwargs)
+
+
+def _call_train(train: Any, source: Any, trial: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls a Trainer's `train`, which a subclass may have given other parameters."""
+    parameters = inspect.signature(train).parameters
+    has_positional = any(each.kind < each.KEYWORD_ONLY for each in parameters.values())
+    if args or (has_positional and "resume_from_checkpoint" not in parameters):
+        return train(source, trial, *args, **kwargs)
+    if trial is not None:
+        kwargs["trial"] = trial
+    return train(resume_from_checkpoint=source, **kwargs)
