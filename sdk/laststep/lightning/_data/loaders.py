@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader
 from laststep._adapters import trainers
 from laststep.lightning._data.stateful_loaders import is_stateful, watch_workers
 from laststep.torch import _random
+from laststep.torch._sources.tracked_loader import TrackedLoader, can_track
 from laststep.torch._trainers.dataset_changes import DatasetChanges
-from laststep.torch._trainers.tracked_loader import TrackedLoader, can_track
 
 Build = Mapping[str, Any]
 """What a call of `train_dataloader()` or `val_dataloader()` could read, kept to repeat the call.

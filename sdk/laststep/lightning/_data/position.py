@@ -22,8 +22,8 @@ from laststep.lightning._data.stateful_loaders import has_complete_state, is_sta
 from laststep.torch import _random
 from laststep.torch._data.loader import Loader, end_epoch
 from laststep.torch._sources.held_generators import DrawLog, HeldGenerators
+from laststep.torch._sources.tracked_loader import TrackedLoader
 from laststep.torch._trainers.dataset_changes import pack
-from laststep.torch._trainers.tracked_loader import TrackedLoader
 
 
 class Position:

@@ -1,6 +1,6 @@
 """Holds the parts of an exact resume that the Lightning and Transformers adapters share.
 
-`State` and `Loader` use nothing in this folder. `tracked_loader` resumes a plain `DataLoader`.
+`State` and `Loader` use nothing in this folder.
 `dataset_changes` saves what hooks do to datasets, `made_objects` saves the objects that hooks
 create, and `framework_files` corrects what a trainer's own checkpoint files lose.
 """

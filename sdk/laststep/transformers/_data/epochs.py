@@ -11,7 +11,7 @@ from laststep._adapters import trainers
 from laststep._resume_check import findings
 from laststep.errors import UsageError
 from laststep.torch import _random
-from laststep.torch._trainers.tracked_loader import TrackedLoader
+from laststep.torch._sources.tracked_loader import TrackedLoader
 from laststep.transformers import _arguments
 from laststep.transformers._data.position import Batching, Position, carry_over
 from laststep.transformers._data.training_data import TrainingData, track

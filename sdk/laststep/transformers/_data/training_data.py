@@ -21,8 +21,8 @@ from laststep._adapters import packages
 from laststep._resume_check import findings, recorder
 from laststep.torch import _random
 from laststep.torch._sources.held_generators import DrawLog, HeldGenerators
+from laststep.torch._sources.tracked_loader import TrackedLoader, can_track
 from laststep.torch._trainers.dataset_changes import DatasetChanges, pack
-from laststep.torch._trainers.tracked_loader import TrackedLoader, can_track
 from laststep.transformers._data.batches import Fingerprint, create_generators_early
 from laststep.transformers._data.position import Batching, Position, same_pass
 from laststep.transformers._scalars import ScalarAttributes
