@@ -89,6 +89,13 @@ class Collector:
         self.adding_frozen = False
         """Whether they are weights that the script built frozen. All ranks must agree on that."""
 
+    def branch(self) -> Collector:
+        """Returns a collector that knows this one's tensors, and gathers only further ones."""
+        twin = Collector(self.rank, self.world_size, self._watched)
+        twin._names, twin._seen = set(self._names), dict(self._seen)
+        twin._addresses = dict(self._addresses)
+        return twin
+
     def holds(self, tensor: Any) -> bool:
         """Returns whether this tensor, or one over the same memory, is already part of the save."""
         return address_of(tensor) in self._addresses

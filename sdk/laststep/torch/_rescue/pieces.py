@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import ctypes
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
-from laststep.torch._checkpoint.collector import Collector
 from laststep.torch._checkpoint.tensors import CODES, TYPES, Piece, is_flat
 from laststep_common.formats.tensor_files import Box
 
@@ -62,11 +60,3 @@ def from_bytes(described: Iterable[dict[str, Any]], content: bytes) -> Iterator[
         start, position = position, position + box.count * dtype.itemsize
         data = torch.frombuffer(bytearray(content[start:position]), dtype=dtype)
         yield rebuild(each, data.view(box.shape))
-
-
-def branch(collector: Collector) -> Collector:
-    """Returns a collector that knows the tensors of this one, and gathers only further ones."""
-    twin = copy.copy(collector)
-    vars(twin).update({k: v.copy() for k, v in vars(twin).items() if hasattr(v, "copy")})
-    twin._mine, twin._replicated, twin._shardings, twin._flat_shardings = [], [], {}, {}
-    return twin

@@ -54,6 +54,7 @@ class _Baseline:
         self._state, self._run = state, state._run_changes()
         self._collector = state._collector(rank, world_size)
         index = state._index(self._collector)
+        self._random = index["random"]
         own_names = {each["$tensor"] for each in references(index) if "rank" in each}
 
         def is_replicated(piece: Piece) -> bool:
@@ -107,12 +108,16 @@ class _Baseline:
 
     def changes(self) -> tuple[list[_Change], list[Piece]]:
         """Returns the entries of `state.json` that may have changed, and their new tensors."""
-        state, tensors = self._state, pieces.branch(self._collector)
+        state, tensors = self._state, self._collector.branch()
         items = state._items.encode(tensors, only=self._others)[0]
         records = self._run.save(tensors, {}, only=self._others)
         found: list[_Change] = [(["items", name], each) for name, each in items.items()]
         found += [(["run", name], each) for name, each in records.items()]
-        found += [([key], each) for key, each in state._index_of_process(tensors).items()]
+        process = state._index_of_process(tensors)
+        # Few scripts draw from all generators, and Python's state is most of a record.
+        generators = process.pop("random").items()
+        found += [(["random", k], each) for k, each in generators if each != self._random.get(k)]
+        found += [([key], each) for key, each in process.items()]
         found.append((["ddp"], state._ddp.describe()))
         for item in self._steady:
             found.append((["run", item.name, "samples"], []))
