@@ -82,7 +82,7 @@ def _amounts(quantities: Mapping[str, str] | None) -> Counter[str]:
 
 @functools.lru_cache(maxsize=1024)
 def _thousandths(quantity: str) -> int:
-    return int(parse_quantity(quantity) * 1000)
+    return int(parse_quantity(quantity) * 1000)  # type: ignore[no-untyped-call]
 
 
 def _shared(amounts: Counter[str]) -> Resources:
