@@ -57,6 +57,8 @@ def test_every_enum_in_every_message_record_and_manifest_takes_an_unknown_value(
         **dict.fromkeys(["Save.end", "Committed.end", "Manifest.end"], "finish"),
         **dict.fromkeys(["RankOrders.gate", "Rounds.gate", "Best.mode"], "unknown"),
         **dict.fromkeys(["RankOrders.peer_copies", "Policy.peer_copies"], "never"),
+        "Policy.rescue": "never",
+        "Rescue.stage": "over",
         "Attempt.stage": "running",
         "Request.end_cause": "",
     }
