@@ -100,7 +100,7 @@ def test_an_error_of_a_gpu_is_found_behind_the_exception_that_has_ended_the_scri
 
 @pytest.mark.parametrize(
     ("mode", "seconds", "goes_on"),
-    [("auto", 0.0014, True), ("auto", 0.0016, False), ("always", 1, True)],
+    [("auto", 0.0017, True), ("auto", 0.0019, False), ("always", 1, True)],
 )
 def test_boundaries_keep_to_their_budget(mode, seconds, goes_on):
     state = trained([1], mode)
@@ -108,7 +108,7 @@ def test_boundaries_keep_to_their_budget(mode, seconds, goes_on):
         state.note_cost(step, seconds, 0.1)
 
     assert (state.is_due(20), state.status().is_ready) == (goes_on, goes_on)
-    assert goes_on or "over 1.5% of the training time" in state.status().problem
+    assert goes_on or "over 1.8% of the training time" in state.status().problem
 
 
 def test_a_cost_that_has_fallen_ends_the_pause():

@@ -103,7 +103,8 @@ class Rescuer:
             reused, shares = state.take_oldest(), state.wanted_shares
         step, train_state = blank.save.step, session.train_state.state_dict()
         made = self._copier.copy(step, partners.partner, shares, reused and reused.copies)
-        result = codec.encode(dataclasses.replace(blank, train_state=train_state))
+        # Only these fields, since encoding all of them after each step would be noticeable.
+        result = codec.encode({"save": blank.save, "stop": blank.stop, "train_state": train_state})
         parts = (result, json.dumps(self._sequences.origins).encode(), *made.record.parts)
         record = Record(step, made.record.share, parts)
         with session.lock:

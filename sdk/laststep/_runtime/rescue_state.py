@@ -25,7 +25,7 @@ from laststep_common.protocol.rescue import (
     RescueStatus,
 )
 
-MOST_OF_BUDGET = 0.75
+MOST_OF_BUDGET = 0.9
 """The part of the budget that boundaries may take. The rest is left to frequent saves."""
 COST_SAMPLES = 9
 RETRY_SHARE = 0.0005

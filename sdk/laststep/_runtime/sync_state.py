@@ -389,7 +389,7 @@ class SyncState:
 
     def rescued_save(self) -> Save:
         """Returns the `Save` that a rescue of the current step would be."""
-        return dataclasses.replace(self.frequent_save(), rescued=True)
+        return Save(self._saves_begun, self._step, "periodic", frequent=True, rescued=True)
 
     def repeat(self, save: Save) -> Save:
         """Returns a new `Save` that retries the failed `save`.

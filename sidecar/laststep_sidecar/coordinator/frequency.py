@@ -13,7 +13,7 @@ FIRST_SECONDS = 2.0
 """The time between frequent saves until they have been measured."""
 RETRY_SECONDS = 30.0
 """The least time between them while some worker cannot make or copy them."""
-LEAST_OF_BUDGET = 0.25
+LEAST_OF_BUDGET = 0.1
 """The part of the budget that is left to them, however much the ranks spend on rescues."""
 MARGIN = 1.3
 MAX_EXCESS = 1.5
