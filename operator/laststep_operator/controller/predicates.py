@@ -1,5 +1,7 @@
 """Decides whether a change needs a reconcile soon, or is only progress to show in the status."""
 
+from dataclasses import replace
+
 from laststep_operator.api.status import CheckpointStatus, ProtectedCheckpoint, TrainingJobStatus
 from laststep_operator.controller.workqueue import Priority
 from laststep_store.schema.records import Report
@@ -69,4 +71,8 @@ def _planned_on(report: Report) -> tuple[object, ...]:
         report.listener,
         report.uploading,
         report.unprotected is None,
+        report.awaits_compile_cache,
+        report.stall.is_launcher_frozen,
+        report.stall.frozen_peers,
+        report.rescue and replace(report.rescue, time_share=0.0),
     )

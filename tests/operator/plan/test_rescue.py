@@ -6,7 +6,10 @@ import pytest
 
 from laststep_common.protocol.messages import LoggedError
 from laststep_common.protocol.rescue import Offer, RescueStatus
+from laststep_operator.controller.predicates import priority_for_report
+from laststep_operator.controller.workqueue import Priority
 from laststep_operator.plan.attempt import rescue
+from laststep_store.schema.records import Report
 from laststep_store.schema import keys
 from laststep_store.schema.records import Hang, StallReport, WatchdogState
 from tests.operator.plan.test_frequent_saves import PERCENT, saving_frequently
@@ -224,3 +227,18 @@ def test_the_status_says_whether_a_rescue_applies_and_why_not():
     shown = world.status.loss_protection
     assert (shown.by, shown.steps_at_risk) == ("FrequentSaves", 5)
     assert shown.message.endswith("no rescue: worker 1: no other node has 90 MiB of its state")
+
+
+@pytest.mark.parametrize(
+    ("change", "priority"),
+    [
+        ({"offers": ()}, None),
+        ({"is_written": True}, None),
+        ({"is_exiting": True}, None),
+        ({"time_share": 0.01}, Priority.PROGRESS),
+    ],
+)
+def test_a_report_that_moves_a_rescue_on_does_not_wait_behind_progress(change, priority):
+    old, new = Report(rescue=RescueStatus()), Report(rescue=RescueStatus(**change))
+
+    assert priority_for_report(old, new) == priority
