@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -54,7 +55,10 @@ class _Baseline:
         self._state, self._run = state, state._run_changes()
         self._collector = state._collector(rank, world_size)
         index = state._index(self._collector)
-        self._random = index["random"]
+        self._process, self._generator_name = (
+            state._of_process(),
+            index["random"]["torch"]["$tensor"],
+        )
         own_names = {each["$tensor"] for each in references(index) if "rank" in each}
 
         def is_replicated(piece: Piece) -> bool:
@@ -94,6 +98,13 @@ class _Baseline:
         }
         known = set(map(id, watch.tensors))
         self._steady = [each for each in watched if _is_steady(each, known)]
+        self._groups = {
+            each.name: [dict(group) for group in each.value.param_groups]
+            for each in self._steady
+            if isinstance(each, Optimizer)
+        }
+        records = (self._run.hyperparameters(name).get("hyperparameters") for name in self._groups)
+        self._has_schedules = any(each and each["schedules"] for each in records)
         self._others = [each for each in items if each not in self._steady]
         self._trained = {str(n): each for n, each in enumerate(watch.tensors) if each.requires_grad}
         self._trained = {n: each for n, each in self._trained.items() if each.is_leaf}
@@ -106,18 +117,26 @@ class _Baseline:
             raise NoBoundary("the steps end with gradients that no optimizer has applied")
         return unapplied != self._gradients or self._watch.has_changed()
 
-    def changes(self) -> tuple[list[_Change], list[Piece]]:
-        """Returns the entries of `state.json` that may have changed, and their new tensors."""
+    def changes(self) -> tuple[list[_Change], list[Piece], list[Piece]]:
+        """Returns the entries of `state.json` that may have changed, `own`, and the new tensors."""
         state, tensors = self._state, self._collector.branch()
         items = state._items.encode(tensors, only=self._others)[0]
         records = self._run.save(tensors, {}, only=self._others)
         found: list[_Change] = [(["items", name], each) for name, each in items.items()]
         found += [(["run", name], each) for name, each in records.items()]
-        process = state._index_of_process(tensors)
-        # Few scripts draw from all generators, and Python's state is most of a record.
-        generators = process.pop("random").items()
-        found += [(["random", k], each) for k, each in generators if each != self._random.get(k)]
-        found += [([key], each) for key, each in process.items()]
+        process, before = state._of_process(), self._process
+        generators = process.pop("random")
+        # Torch's generator changes in most steps, and its bytes alone are much quicker to send.
+        own = [
+            replace(each, data=generators["torch"]) if each.name == self._generator_name else each
+            for each in self.own
+        ]
+        for key, each in generators.items():
+            if key != "torch" and not _is_same(each, before["random"].get(key)):
+                found.append((["random", key], encode(each, f"$random/{key}", tensors)))
+        for key, each in process.items():
+            if key == "side_loaders" or each is not before[key]:  # no other changes in place
+                found.append(([key], encode(each, f"${key}", tensors)))
         found.append((["ddp"], state._ddp.describe()))
         for item in self._steady:
             found.append((["run", item.name, "samples"], []))
@@ -126,16 +145,22 @@ class _Baseline:
         # All ranks would have to agree on their names and writers, and list them in `shards`.
         if tensors.shard_index():
             raise NoRescue("an item's state_dict gives new sharded tensors")
-        return found, tensors.share()
+        return found, own, tensors.share()
 
-    def _settings(self, item: Optimizer, tensors: Collector) -> Iterator[_Change]:
-        """Yields an optimizer's entries apart from the state of its parameters."""
-        for number, group in enumerate(item.value.param_groups):
+    def _settings(self, item: Optimizer, tensors: Collector) -> list[_Change]:
+        """Returns an optimizer's changed entries, apart from the state of its parameters."""
+        found: list[_Change] = []
+        groups = zip(item.value.param_groups, self._groups[item.name], strict=True)
+        for number, (group, before) in enumerate(groups):
             place: list[str | int] = ["items", item.name, "value", "rest", "param_groups", number]
             for key in group.keys() - _FIXED_SETTINGS:
-                yield [*place, key], encode(group[key], f"{item.name}/{number}/{key}", tensors)
-        for key, value in (item.metadata() | self._run.hyperparameters(item.name)).items():
-            yield ["run", item.name, key], value
+                value = group[key]
+                if type(value) in (dict, list) or key not in before or value is not before[key]:
+                    found.append(([*place, key], encode(value, f"{item.name}/{key}", tensors)))
+        if found or self._has_schedules:
+            record = item.metadata() | self._run.hyperparameters(item.name)
+            found += [(["run", item.name, key], value) for key, value in record.items()]
+        return found
 
     def find(self, share: bytes) -> dict[Key, Piece]:
         """Returns this rank's live pieces for a `Record.share`, or raises `NoBoundary`."""
@@ -186,8 +211,8 @@ class StateCopier:
             self._wanted = wanted
         copies = self._plan.copy(reused)
         devices.finish_step()
-        changes, added = baseline.changes()
-        _require_small(own := baseline.own + added)
+        changes, known, added = baseline.changes()
+        _require_small(own := known + added)
         changed = _to_json([changes, list(map(pieces.describe, added))])
         values = b"".join([pieces.to_bytes(each.data) for each in own])
         record = Record(step, baseline.share, (baseline.content, changed, values))
@@ -221,6 +246,15 @@ def _is_steady(item: Item, known: set[int]) -> bool:
         return known.issuperset(map(id, item.entries().values()))
     hooks = ("_optimizer_state_dict_pre_hooks", "_optimizer_state_dict_post_hooks")
     return type(item) is Optimizer and not any(getattr(item.value, name, ()) for name in hooks)
+
+
+def _is_same(now: Any, before: Any) -> bool:
+    """Returns whether two states of Python's or NumPy's generator are equal, and else `False`."""
+    if isinstance(now, dict) and isinstance(before, dict):
+        return now.keys() == before.keys() and all(_is_same(now[k], before[k]) for k in now)
+    if hasattr(now, "tobytes") and hasattr(before, "tobytes"):
+        return bool(now.tobytes() == before.tobytes())
+    return isinstance(now, tuple | int | float | str) and now == before
 
 
 def _require_small(own: Sequence[Piece]) -> None:

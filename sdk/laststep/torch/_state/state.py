@@ -453,19 +453,18 @@ class State(Adapter):
             "layout": resize.describe(self._topology.layout),
             "items": self._items.encode(tensors, scopes)[0],
             "run": run.save(tensors, scopes),
-            **self._index_of_process(tensors),
+            **{k: encode(each, f"${k}", tensors) for k, each in self._of_process().items()},
             "shards": tensors.shard_index(),
             "resizable": tensors.resizable,
             "not_finite_at_start": self._finite.describe(),
         }
 
-    def _index_of_process(self, tensors: Collector) -> dict[str, Any]:
-        """Returns the entries of `state.json` for the generators and loaders that are no items."""
+    def _of_process(self) -> dict[str, Any]:
+        """Returns the state of the generators and loaders that are no items, by its saved key."""
         generators, at_join, saw_loop = self._generators.describe()
-        side_loaders = self._side_loaders.describe() if self._side_loaders else {}
         return {
-            "random": encode(generators, "$random", tensors),
-            "random_at_join": encode(at_join, "$random_at_join", tensors),
+            "random": generators,
+            "random_at_join": at_join,
             "saw_loop": saw_loop,
-            "side_loaders": encode(side_loaders, "$side_loaders", tensors),
+            "side_loaders": self._side_loaders.describe() if self._side_loaders else {},
         }
