@@ -9,9 +9,8 @@ from laststep_common.protocol.rescue import Offer, RescueStatus
 from laststep_operator.controller.predicates import priority_for_report
 from laststep_operator.controller.workqueue import Priority
 from laststep_operator.plan.attempt import rescue
-from laststep_store.schema.records import Report
 from laststep_store.schema import keys
-from laststep_store.schema.records import Hang, StallReport, WatchdogState
+from laststep_store.schema.records import Hang, Report, StallReport, WatchdogState
 from tests.operator.plan.test_frequent_saves import PERCENT, saving_frequently
 from tests.operator.plan.world import World
 
