@@ -328,8 +328,9 @@ def compare(sidecar, size, count, root, rounds):
     ]
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+def parse_arguments(docstring):
+    """Parses the flags of a benchmark that saves a model, and is described by `docstring`."""
+    parser = argparse.ArgumentParser(description=docstring.splitlines()[0])
     parser.add_argument("--dir", type=Path, help="where to write; a temporary folder by default")
     parser.add_argument("--mib", type=int, default=1024, help="the state's size")
     parser.add_argument("--tensors", type=int, default=300)
@@ -337,6 +338,11 @@ def main():
     args = parser.parse_args()
     if min(args.mib, args.tensors, args.rounds) < 1:
         parser.error("--mib, --tensors and --rounds must be at least 1")
+    return args
+
+
+def main():
+    args = parse_arguments(__doc__)
     warnings.filterwarnings("ignore", "torch.distributed is disabled")
     with contextlib.ExitStack() as stack:
         root = stack.enter_context(tempfile.TemporaryDirectory(dir=args.dir))

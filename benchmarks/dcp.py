@@ -5,14 +5,21 @@
 Both save with `dcp.async_save`, and take turns within each round. Linux only.
 """
 
-import argparse
 import tempfile
 import warnings
 from pathlib import Path
 
 import torch.distributed.checkpoint as dcp
 
-from benchmarks.checkpoint import Dcp, DcpAsync, Method, make_model, measure, typical
+from benchmarks.checkpoint import (
+    Dcp,
+    DcpAsync,
+    Method,
+    make_model,
+    measure,
+    parse_arguments,
+    typical,
+)
 from laststep.dcp import StorageReader, StorageWriter
 
 
@@ -33,14 +40,7 @@ class Ours(Method):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--dir", type=Path, help="where to write; a temporary folder by default")
-    parser.add_argument("--mib", type=int, default=1024, help="the state's size")
-    parser.add_argument("--tensors", type=int, default=300)
-    parser.add_argument("--rounds", type=int, default=5, help="after one to warm up")
-    args = parser.parse_args()
-    if min(args.mib, args.tensors, args.rounds) < 1:
-        parser.error("--mib, --tensors and --rounds must be at least 1")
+    args = parse_arguments(__doc__)
     warnings.filterwarnings("ignore", "torch.distributed is")
     model = make_model(args.mib << 20, args.tensors)
     with tempfile.TemporaryDirectory(dir=args.dir) as root:

@@ -55,10 +55,8 @@ class _Baseline:
         self._state, self._run = state, state._run_changes()
         self._collector = state._collector(rank, world_size)
         index = state._index(self._collector)
-        self._process, self._generator_name = (
-            state._of_process(),
-            index["random"]["torch"]["$tensor"],
-        )
+        self._process = state._of_process()
+        self._generator_name = index["random"]["torch"]["$tensor"]
         own_names = {each["$tensor"] for each in references(index) if "rank" in each}
 
         def is_replicated(piece: Piece) -> bool:
@@ -106,8 +104,8 @@ class _Baseline:
         records = (self._run.hyperparameters(name).get("hyperparameters") for name in self._groups)
         self._has_schedules = any(each and each["schedules"] for each in records)
         self._others = [each for each in items if each not in self._steady]
-        self._trained = {str(n): each for n, each in enumerate(watch.tensors) if each.requires_grad}
-        self._trained = {n: each for n, each in self._trained.items() if each.is_leaf}
+        trained = (each for each in watch.tensors if each.requires_grad and each.is_leaf)
+        self._trained = {str(number): each for number, each in enumerate(trained)}
         self._gradients = gradients.save("", self._trained, Collector(0, 1))
 
     def is_outdated(self) -> bool:
